@@ -1,0 +1,1 @@
+"""From evidence and records to findings, each computed and worded once."""

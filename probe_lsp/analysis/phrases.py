@@ -1,0 +1,51 @@
+"""Numbers, tensors and places in words."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from probe_lsp.trace.records import Location, Operand
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def bad_values(tensor: Operand, of_total: bool = True) -> str:
+    """Such as "17 NaN of 4,096", or only "NaN" for a scalar."""
+    stats = tensor.stats
+    kinds = [
+        (count, name) for count, name in ((stats.nan, "NaN"), (stats.posinf, "Inf"), (stats.neginf, "-Inf")) if count
+    ]
+    total = math.prod(tensor.shape) * (2 if "complex" in tensor.dtype else 1)
+    if total == 1 and kinds:
+        return kinds[0][1]
+    return " and ".join(f"{count:,.0f} {name}" for count, name in kinds) + (f" of {total:,}" if of_total else "")
+
+
+def describe(tensor: Operand) -> str:
+    stats = tensor.stats
+    parts = []
+    if stats.min == stats.max:
+        parts.append(number(stats.min))
+    elif not math.isnan(stats.min):
+        parts.append(f"{number(stats.min)} to {number(stats.max)}, mean {number(stats.mean)}")
+        if stats.zero:
+            parts.append(plural(stats.zero, "zero"))
+    if stats.nonfinite:
+        parts.append(bad_values(tensor, of_total=False))
+    return f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}] {', '.join(parts)}".rstrip()
+
+
+def short_place(location: Location) -> str:
+    return re.split(r"[/\\]", location.file)[-1] + f":{location.line}"
+
+
+def library_place(location: Location) -> str:
+    """The file from its package's name on."""
+    return re.split(r"(?:site|dist)-packages[/\\]", location.file)[-1] + f":{location.line}"

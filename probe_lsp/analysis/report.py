@@ -1,0 +1,74 @@
+"""A whole run: its processes' summaries merged, with one finding for one cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from probe_lsp.trace import layout
+from probe_lsp.trace.reader import read_summary
+from probe_lsp.trace.records import SEVERITIES, Finding
+from probe_lsp.trace.summary import Summary
+
+_PHASES = ("forward", "backward", "update")
+
+
+@dataclass(frozen=True)
+class Report:
+    steps: int
+    inference: bool
+    deep_steps: int
+    processes: int
+    ended: bool
+    gaps: list[str]
+    findings: list[Finding]
+    # Where the program ran, to show its files by their short names.
+    directory: str
+
+
+def read_report(run: Path) -> Report:
+    return merge([read_summary(process) for process in layout.processes(run)])
+
+
+def merge(summaries: list[Summary]) -> Report:
+    training_steps = max((summary.steps for summary in summaries), default=0)
+    gaps = list(dict.fromkeys(gap for summary in summaries for gap in summary.gaps))
+    return Report(
+        steps=training_steps or max((summary.inference_steps for summary in summaries), default=0),
+        inference=not training_steps,
+        deep_steps=max((summary.deep_steps for summary in summaries), default=0),
+        processes=len(summaries),
+        ended=all(summary.ended for summary in summaries),
+        gaps=gaps if summaries else ["no process ran a training step or a module's inference"],
+        findings=_one_for_each_cause(finding for summary in summaries for finding in summary.findings.values()),
+        directory=next((summary.header.directory for summary in summaries if summary.header), ""),
+    )
+
+
+def _one_for_each_cause(findings: Iterable[Finding]) -> list[Finding]:
+    by_id: dict[str, Finding] = {}
+    for finding in sorted(findings, key=_order):
+        first = by_id.setdefault(finding.id, finding)
+        by_id[first.id] = replace(
+            first, last_step=max(first.last_step, finding.last_step), count=max(first.count, finding.count)
+        )
+    kept: list[Finding] = []
+    for finding in by_id.values():
+        if not any(_accounts_for(earlier, finding) for earlier in kept):
+            kept.append(finding)
+    return kept
+
+
+def _order(finding: Finding) -> tuple[int, int, int, bool, int]:
+    severity = SEVERITIES.index(finding.severity)
+    return severity, finding.step, _PHASES.index(finding.phase), not finding.exact, finding.rank
+
+
+def _accounts_for(earlier: Finding, later: Finding) -> bool:
+    if earlier.severity != later.severity:
+        return (earlier.location, earlier.library) == (later.location, later.library)
+    # A rank that only received bad gradients cannot find their origin.
+    return not later.exact and earlier.rank != later.rank and earlier.step <= later.step <= earlier.last_step

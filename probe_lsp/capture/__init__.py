@@ -1,0 +1,1 @@
+"""What runs inside the training process. docs/how-it-works.md is the map."""

@@ -1,0 +1,59 @@
+"""Keeping probe's frames out of the program's tracebacks and warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any
+
+import torch
+
+from probe_lsp.capture.sites import MOST_PLACES, PROBE_DIRECTORY
+
+Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_MODE_DETOUR = torch.overrides.handle_torch_function.__code__
+_STAND_IN = "<probe>"
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__.replace(co_qualname=_STAND_IN)
+_callers: dict[tuple[int, int], tuple[Caller, CodeType]] = {}
+
+
+def caller_posing_as(frame: FrameType) -> Caller:
+    """A function that makes a call from `frame`'s file and line, so that torch's warnings name those."""
+    if frame.f_code is _MODE_DETOUR and frame.f_back and frame.f_back.f_back:
+        frame = frame.f_back.f_back
+    key = (id(frame.f_code), frame.f_lasti)
+    known = _callers.get(key)
+    if known is None:
+        if len(_callers) > MOST_PLACES:
+            _callers.clear()
+        code = frame.f_code
+        copy = _CALL.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=code.co_name)
+        known = _callers[key] = (FunctionType(copy, frame.f_globals), code)
+    return known[0]
+
+
+def forget_callers() -> None:
+    _callers.clear()
+
+
+def hide_frames(error: BaseException) -> None:
+    """Take probe's frames out of the error's traceback, and the detours by which torch reached probe's mode."""
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        following = entry.tb_next
+        if code is _MODE_DETOUR and entries and _is_own_detour(entry):
+            entries.pop()
+        elif not (code.co_filename.startswith(PROBE_DIRECTORY) or code.co_qualname == _STAND_IN):
+            entries.append(entry)
+        entry = following
+    following = None
+    for entry in reversed(entries):
+        entry.tb_next, following = following, entry
+    error.__traceback__ = following
+
+
+def _is_own_detour(entry: TracebackType) -> bool:
+    return getattr(entry.tb_frame.f_locals.get("mode"), "is_probe", False) is True

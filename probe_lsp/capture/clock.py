@@ -1,0 +1,88 @@
+"""Which step the program is in, told from its backward passes and optimizer steps."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.numerics import torch_internals as internals
+
+FIRST_DEEP_STEPS = 16
+STEPS_BETWEEN_DEEP_STEPS = 256
+
+
+def is_deep(policy: str, step: int) -> bool:
+    """By number alone, so that ranks and runs agree."""
+    if policy != "auto":
+        return policy == "always"
+    if step < STEPS_BETWEEN_DEEP_STEPS:
+        return step < FIRST_DEEP_STEPS or not step & (step - 1)
+    return not step % STEPS_BETWEEN_DEEP_STEPS
+
+
+class Clock:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self.step = 0
+        self.has_trained = False
+        self.has_backward = False
+        # False for hand-written updates, and for optimizer steps that torch.compile has swallowed.
+        self.sees_optimizer_steps = False
+        self._stepped: list[weakref.ref[Optimizer]] = []
+        self._witnesses: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def begin_training(self, after_first_step: bool = False) -> None:
+        """A resumed run goes on from its optimizer's own count."""
+        if not self.has_trained:
+            self.has_trained = True
+            states = [next(iter(optimizer.state.values()), {}) for optimizer in self._models.optimizers()]
+            counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+            done = max((int(count) for count in counts if isinstance(count, int | Tensor)), default=0)
+            self.step = max(0, done - after_first_step)
+
+    def note_backward(self, parameters: list[Tensor | None]) -> None:
+        self.has_backward = True
+        if not self.sees_optimizer_steps:
+            trained = [each for each in parameters if each is not None and each.grad is not None]
+            self._witnesses = [(weakref.ref(each), internals.version_of(each)) for each in trained[:1] + trained[-1:]]
+
+    def was_updated_by_hand(self) -> bool:
+        """Asked as the next forward pass begins."""
+        if not self.has_backward or self._stepped:
+            return False
+        return not self._models.optimizers() or any(
+            (tensor := witness()) is not None and internals.version_of(tensor) != version
+            for witness, version in self._witnesses
+        )
+
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return any(each() is optimizer for each in self._stepped)
+
+    def note_optimizer_step(self, optimizer: Optimizer) -> bool:
+        """Return whether that ends the loop's iteration, which it does unless another optimizer has yet to step."""
+        self.sees_optimizer_steps = True
+        self._witnesses = []
+        self._stepped.append(weakref.ref(optimizer))
+        return len(self._models.optimizers()) <= 1 or not self._waiting_parameters()
+
+    def starts_an_iteration(self, reached: Callable[[], list[Tensor | None]]) -> bool:
+        """Whether a backward pass serves only optimizers that have had their turn, as a second critic step does."""
+        return bool(self._stepped) and self._waiting_parameters().isdisjoint(map(id, reached()))
+
+    def advance(self) -> None:
+        self.step += 1
+        self.has_backward = False
+        self._stepped, self._witnesses = [], []
+
+    def forget_tensors(self) -> None:
+        self._witnesses = []
+
+    def _waiting_parameters(self) -> set[int]:
+        optimizers = self._models.optimizers()
+        served = set(map(id, parameters_of(filter(self.has_stepped, optimizers))))
+        owned = (set(map(id, parameters_of([each]))) for each in optimizers if not self.has_stepped(each))
+        return {parameter for parameters in owned if served.isdisjoint(parameters) for parameter in parameters}

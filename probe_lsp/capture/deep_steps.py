@@ -1,0 +1,60 @@
+"""Which step is deep, and turning a finished one into records."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from torch import Tensor
+
+from probe_lsp.analysis.deep_flow import DeepFlow
+from probe_lsp.capture.clock import is_deep
+from probe_lsp.capture.deep import DeepStep, Node
+from probe_lsp.capture.recorder import Recorder
+from probe_lsp.capture.sites import Sites
+from probe_lsp.trace.records import Deep, Graph, GraphNode
+from probe_lsp.trace.stats import Packed
+
+DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT = 16
+
+
+class DeepSteps:
+    def __init__(self, policy: str, recorder: Recorder, sites: Sites) -> None:
+        self._policy, self._recorder, self._sites = policy, recorder, sites
+        self.current: DeepStep | None = None
+        self._extra = 0
+        self._graph_nodes: list[Node] = []
+        self._graph = -1
+
+    def want_more(self) -> None:
+        self._extra = 0 if self._policy == "never" else DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT
+
+    def begin(self, step: int) -> None:
+        self.discard()
+        if self._extra or is_deep(self._policy, step):
+            self._extra = max(0, self._extra - 1)
+            self.current = DeepStep()
+
+    def discard(self) -> None:
+        deep, self.current = self.current, None
+        if deep:
+            deep.close()
+
+    def finish(self, step: int, faulty: bool) -> None:
+        deep = self.current
+        if deep and deep.failure:
+            raise deep.failure
+        if deep and deep.nodes and self._recorder.has_room():
+            values, gradients = (Packed.of(list(chain.from_iterable(rows))) for rows in deep.read())
+            if deep.nodes != self._graph_nodes:
+                self._graph_nodes, self._graph = deep.nodes, self._graph + 1
+                self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes]))
+            self._recorder.add(Deep(step, self._graph, values, gradients, faulty))
+        self.discard()
+
+    def flow(self, tensor: Tensor | None) -> tuple[DeepFlow, int | None] | None:
+        """The current step's flow so far, and the event that is `tensor`."""
+        if self.current is None:
+            return None
+        flow = DeepFlow([GraphNode(*node) for node in self.current.nodes], *self.current.read(), self._sites.by_id)
+        node = None if tensor is None else self.current.node_of(tensor)
+        return flow, None if node is None else flow.event_of.get(node)

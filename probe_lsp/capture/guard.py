@@ -1,0 +1,272 @@
+"""What is measured in every step, and when its numbers are read."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from probe_lsp.capture import optimizers
+from probe_lsp.capture.baseline import Baseline
+from probe_lsp.capture.checks import Check, ForwardCheck, UpdateCheck
+from probe_lsp.capture.loss_scaling import ScalerWatch
+from probe_lsp.capture.models import Models, Root, parameters_of
+from probe_lsp.capture.sites import Place
+from probe_lsp.capture.tape import Call, Tape, ancestors
+from probe_lsp.capture.triage import Triage
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.norms import Norms, nonfinite_positions
+from probe_lsp.trace.records import Step
+from probe_lsp.trace.stats import Packed
+
+MOST_PENDING_CHECKS = 16
+STEPS_BETWEEN_FULL_CHECKS = 256
+LEAST_MANUAL_LOSS_SCALE = 128
+
+
+class Backward(NamedTuple):
+    """A backward pass that has just run. `returned` holds the gradients if it did not store them in the parameters."""
+
+    losses: list[Tensor]
+    seeds: list[Tensor | None]
+    keeps_graph: bool
+    returned: dict[int, Tensor | None] | None
+    place: Place
+    enclosing: Call | None
+
+
+class Reach(NamedTuple):
+    """The calls behind a backward pass, their root modules, and the parameters that they use outside any module."""
+
+    calls: list[Call]
+    roots: list[Root]
+    loose: list[Tensor]
+
+    def parameters(self) -> list[Tensor | None]:
+        return [*(each for root in self.roots for each in root.parameters()), *self.loose]
+
+
+class Guard:
+    def __init__(self, tape: Tape, models: Models, baseline: Baseline, triage: Triage) -> None:
+        self._tape, self._models, self._baseline, self._triage = tape, models, baseline, triage
+        self.pending: deque[Check] = deque()
+        self.scaler: Any = None
+        self._scaler_watch = ScalerWatch()
+        self._last_reach: tuple[list[Root], list[weakref.ref[Tensor]]] = ([], [])
+        self._full_checks: weakref.WeakKeyDictionary[Optimizer, tuple[int, bool]] = weakref.WeakKeyDictionary()
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self.saw_fault = False
+        # The pass whose gradients `--on-fault skip` must keep from the weights.
+        self.spoiled_pass: Check | None = None
+        self._overflow: tuple[ForwardCheck, list[Tensor]] | None = None
+        self._gradients_are_safe = False
+        self._loss: float | None = None
+        self._loss_scale: float | None = None
+        self._gradient_norms: dict[int, list[float]] = {}
+
+    def finish_step(self, number: int, training: bool, skipped: bool) -> Step:
+        norms = [(key, Packed.of(values)) for key, values in self._gradient_norms.items()]
+        record = Step(number, time.time(), training, self._loss, self._loss_scale, skipped, norms)
+        if self._overflow:
+            _release(self._overflow[0])
+        self._begin_step()
+        return record
+
+    def reach_of(self, backward: Backward) -> Reach:
+        calls = ancestors(filter(None, map(self._tape.maker_of, backward.losses)), lambda use: use.requires_grad)
+        roots = list({id(call.root): call.root for call in (*calls, backward.enclosing) if call and call.root}.values())
+        used = (use.value() for call in calls for use in call.uses if use.requires_grad)
+        loose = {id(each): each for each in used if each is not None and each.is_leaf}
+        if loose and self._models.optimizers():
+            # The gradient of an input changes no weight.
+            loose = {id(each): each for each in parameters_of(self._models.optimizers()) if id(each) in loose}
+        return Reach(calls, roots, list(loose.values()))
+
+    def trained_parameters(self) -> list[Tensor | None]:
+        roots, loose = self._last_reach
+        return [*(each for root in roots for each in root.parameters()), *(each() for each in loose)]
+
+    def check_backward(self, backward: Backward, reach: Reach, step: int) -> list[Tensor | None]:
+        """Return the parameters that are being checked."""
+        others = self._models.optimized_outside(reach.roots) or reach.loose
+        parameters: list[Tensor | None] = [each for root in reach.roots for each in root.parameters()]
+        parameters += others
+        if others:
+            self._baseline.meet(others)
+        self._last_reach = (reach.roots, [weakref.ref(each) for each in others])
+        if backward.returned is None:
+            gradients = [None if each is None else each.grad for each in parameters]
+        else:
+            gradients = [backward.returned.get(id(each)) for each in parameters]
+        buffers = [each for root in reach.roots for each in root.buffers()]
+        scale = internals.loss_scale_of(self.scaler) if self.scaler else None
+        self.scaler = None
+        # What is not a scalar is no loss, and may hold a mask's infinities.
+        losses = [each if each.numel() == 1 else None for each in backward.losses]
+        norms = Norms([*losses, *buffers, *gradients, scale])
+        targets = [self._tape.use(each) for each in backward.losses]
+        check = ForwardCheck(step, norms, targets, reach.calls, reach.roots, len(buffers), backward.place)
+        check.seeds, check.parameters = backward.seeds, parameters
+        check.keeps_graph, check.enclosing = backward.keeps_graph, backward.enclosing
+        check.earlier_buffers = [pair for call in reach.calls if call.snapshot for pair in call.snapshot.contents]
+        self._add(check)
+        return parameters
+
+    def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
+        roots = [call.root] if call.root and call.snapshot and call.snapshot.training else []
+        buffers = [each for root in roots for each in root.buffers()]
+        targets = [self._tape.use(each) for each in outputs]
+        self._add(ForwardCheck(step, Norms([*outputs, *buffers]), targets, [call], roots, len(buffers), call.place))
+
+    def check_optimizer_step(self, optimizer: Optimizer, step: int, place: Place, can_repeat: bool) -> None:
+        checked_at, is_narrow = self._full_checks.get(optimizer) or (-STEPS_BETWEEN_FULL_CHECKS, False)
+        is_due = step >= checked_at + STEPS_BETWEEN_FULL_CHECKS
+        if is_due:
+            is_narrow = optimizers.has_narrow_weights(optimizer)
+            self._full_checks[optimizer] = (step, is_narrow)
+        state_may_overflow = is_due or is_narrow or not self._gradients_are_safe
+        if self.spoiled_pass or (not state_may_overflow and optimizers.keeps_weights_finite(optimizer)):
+            return
+        tensors = parameters_of([optimizer])
+        if state_may_overflow:
+            tensors += [value for _, _, value in optimizers.state_of(optimizer)]
+        check = UpdateCheck(step, Norms(tensors), tensors, place, optimizer, is_fresh=can_repeat)
+        self.pending.append(check)
+        self.resolve(wait=is_due)
+        check.is_fresh = False
+
+    def check_writes(self, step: int, gradients: bool = False, all_weights: bool = False) -> None:
+        """Check the weights, or the gradients, that the program itself has written to."""
+        trained = [each for each in self.trained_parameters() if each is not None]
+        tensors = [each.grad for each in trained if each.grad is not None] if gradients else trained
+        writes = [self._tape.take_last_write_to(each) for each in tensors]
+        if not all_weights:
+            tensors = [tensor for tensor, write in zip(tensors, writes, strict=True) if write]
+            writes = [write for write in writes if write]
+        if tensors:
+            self._gradients_are_safe = self._gradients_are_safe and not gradients
+            self.pending.append(UpdateCheck(step, Norms(tensors), tensors, self._triage.last_update[1], writes=writes))
+            self.resolve(wait=gradients)
+
+    def check_weights_at_exit(self) -> None:
+        cause, bad = self._baseline.cause_of_spoiled_weights(self.trained_parameters())
+        if bad and not cause:
+            self._triage.unseen_update(bad)
+
+    def escalate_overflow(self) -> None:
+        """Gradients that were excused as a scaler's overflow are about to be applied after all."""
+        if self._overflow:
+            (check, parameters), self._overflow = self._overflow, None
+            if any(each.grad is not None for each in parameters):
+                check.loss_scale = 1.0
+                self.saw_fault, self.spoiled_pass = True, check
+                self._triage.bad_gradients(check, parameters, None)
+            _release(check)
+
+    def has_pending_cache(self) -> bool:
+        outputs = (each for each in self.pending if isinstance(each, ForwardCheck) and each.seeds is None)
+        return any(each.calls[0].has_opaque_arguments for each in outputs)
+
+    def forget_tensors(self) -> None:
+        self._last_reach = (self._last_reach[0], [])
+
+    # Reading them
+
+    def resolve(self, wait: bool = True) -> None:
+        """Judge the pending checks in order: all of them, or only those that have arrived."""
+        while self.pending and (wait or self.pending[0].norms.is_ready()):
+            check = self.pending.popleft()
+            norms = check.norms.read()
+            bad = nonfinite_positions(norms)
+            if isinstance(check, UpdateCheck):
+                if bad and not self.spoiled_pass and self._triage.bad_update(check, bad):
+                    self.saw_fault, self.spoiled_pass = True, check
+                continue
+            try:
+                self._judge(check, norms, bad)
+            finally:
+                if not (self._overflow and self._overflow[0] is check):
+                    _release(check)
+
+    def _add(self, check: ForwardCheck) -> None:
+        self.pending.append(check)
+        for call in check.calls:
+            call.pinned = True
+        self.resolve(wait=len(self.pending) > MOST_PENDING_CHECKS)
+
+    def _judge(self, check: ForwardCheck, norms: list[float], bad: list[int]) -> None:
+        first_buffer = len(check.targets)
+        first_gradient = first_buffer + check.buffer_count
+        if check.seeds is not None:
+            self._note_backward(check, norms, first_gradient)
+        bad_targets = [position for position in bad if position < first_buffer]
+        if self._triage.has_suspect and check.seeds is not None and not bad_targets:
+            self._triage.settle_suspect(check)
+        if not bad or (self.spoiled_pass and check.seeds is not None):
+            return
+        if bad_targets:
+            worst = min(bad_targets, key=lambda position: not math.isnan(norms[position]))
+            if check.seeds is None:
+                self.saw_fault |= self._triage.bad_output(check, check.targets[worst], math.isnan(norms[worst]))
+            else:
+                self.saw_fault, self.spoiled_pass = True, check
+                self._triage.bad_loss(check, check.targets[worst])
+            return
+        positions = [position - first_gradient for position in bad if position >= first_gradient]
+        parameters = [
+            each
+            for position in positions
+            if position < len(check.parameters) and (each := check.parameters[position]) is not None
+        ]
+        if parameters:
+            self._judge_gradients(check, parameters)
+        if any(first_buffer <= position < first_gradient for position in bad):
+            self.saw_fault |= self._triage.bad_buffers(check)
+
+    def _judge_gradients(self, check: ForwardCheck, parameters: list[Tensor]) -> None:
+        if self._overflow:
+            return
+        if not check.is_scaled and self._models.optimizers():
+            check.loss_scale = _manual_loss_scale(check)
+        watch = self._scaler_watch if check.is_scaled or check.loss_scale != 1 else None
+        is_routine = watch is not None and watch.is_routine_overflow(check.step, check.loss_scale)
+        if not is_routine and self._triage.bad_gradients(check, parameters, watch):
+            self.saw_fault, self.spoiled_pass = True, check
+        else:
+            self._overflow = (check, parameters)
+
+    def _note_backward(self, check: ForwardCheck, norms: list[float], start: int) -> None:
+        if norms[-1]:
+            check.is_scaled, check.loss_scale = True, norms[-1]
+            self._loss_scale = norms[-1]
+        self._loss = (self._loss or 0.0) + sum(norms[: len(check.targets)]) / check.loss_scale
+        total = sum(norms[start:-1])
+        self._gradients_are_safe = total < optimizers.LARGEST_SAFE_GRADIENT
+        if self._gradients_are_safe:
+            self._scaler_watch.note_sound_pass(max(norms[start:-1], default=0.0))
+            self._baseline.review_cause(check.parameters)
+        for root in check.roots:
+            if count := len(root.parameter_names):
+                self._gradient_norms[root.parameter_set] = norms[start : start + count]
+                start += count
+
+
+def _release(check: ForwardCheck) -> None:
+    for call in check.calls:
+        call.unpin()
+        if check.seeds is not None and not check.keeps_graph and call.differentiable:
+            call.release()
+
+
+def _manual_loss_scale(check: ForwardCheck) -> float:
+    """The factor in `(loss * 1024).backward()`."""
+    last = check.calls[-1] if check.calls else None
+    factors = [each for each in last.args if type(each) in (int, float)] if last and "mul" in last.name else []
+    return float(factors[0]) if factors and factors[0] >= LEAST_MANUAL_LOSS_SCALE else 1.0

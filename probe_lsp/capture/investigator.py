@@ -1,0 +1,160 @@
+"""From a detected fault to a published finding, and to what the user asked to happen then."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from probe_lsp.analysis.deep_flow import DeepFlow
+from probe_lsp.analysis.evidence import Fault
+from probe_lsp.analysis.nonfinite import Explanation, explain
+from probe_lsp.capture.debugger import open_debugger
+from probe_lsp.capture.models import Models
+from probe_lsp.capture.recorder import Recorder, rank_and_world_size, say
+from probe_lsp.capture.replay import Outcome, Replay, Request
+from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.tape import Tape
+from probe_lsp.options import Options
+from probe_lsp.trace.records import Repeat
+
+# A new kind of fault may be replayed until the first count. Any may until the second, and then only within the share.
+REPLAYS_FOR_NEW_FAULTS = 16
+FREE_REPLAYS = 4
+SHARE_OF_TIME_FOR_REPLAYS = 0.01
+STOP_STATUS = 3
+
+
+class Verdict(NamedTuple):
+    fault: Fault
+    signature: Hashable
+    # Both None if no replay was spent on a fault that looks like an earlier one.
+    explanation: Explanation | None
+    outcome: Outcome | None
+
+
+@dataclass
+class Surroundings:
+    """What an investigation needs from the session."""
+
+    step_seconds: Callable[[], float]
+    deep_flow: Callable[[Tensor | None], tuple[DeepFlow, int | None] | None]
+    want_deep_steps: Callable[[], None]
+
+
+class Investigator:
+    def __init__(
+        self, options: Options, recorder: Recorder, tape: Tape, models: Models, sites: Sites, around: Surroundings
+    ) -> None:
+        self._options, self._recorder, self._around = options, recorder, around
+        self._tape, self._models, self._sites = tape, models, sites
+        self.replay: Replay | None = None
+        self._started = time.monotonic()
+        self._replays = 0
+        self._replay_seconds = 0.0
+        # The finding that each kind of fault last turned out to be; None if it was harmless.
+        self._known: dict[Hashable, str | None] = {}
+        self._unlocated: dict[Hashable, str] = {}
+        self._published: set[str] = set()
+
+    def examine(self, fault: Fault, request: Request | None, tensor: Tensor | None = None) -> Verdict:
+        """Find where the fault was born: by a replay or, failing that, from the deep step that it happened in."""
+        signature = _signature(fault)
+        if signature in self._known and signature not in self._unlocated and not self._may_replay(signature):
+            return Verdict(fault, signature, None, None)
+        outcome = Outcome(obstacle=fault.obstacle)
+        if request and not self._options.replay:
+            outcome.obstacle = "replay is switched off"
+        elif request and not self._may_replay(signature):
+            outcome.obstacle = "the replays that probe allows itself in a run are used up"
+        elif request:
+            outcome = self._run_replay(request)
+        fault.events, fault.sink, fault.obstacle = outcome.events, outcome.sink, outcome.obstacle
+        fault.notes += outcome.notes
+        if fault.sink is None and fault.symptom == "gradient" and rank_and_world_size()[1] > 1:
+            fault.notes.append("ranks share their gradients, so the origin may be on another rank")
+        for event, stored in outcome.stored_tensors.items():
+            if place := self._models.definition_of(stored):
+                fault.events[event].site = self._sites.site(place)
+        # A replay that ran with the loss scale taken out has the last word on a gradient.
+        is_settled = outcome.completed and request is not None and request.loss_scale != 1
+        is_received = outcome.completed and rank_and_world_size()[1] > 1
+        if fault.sink is None and not (is_settled or is_received) and fault.symptom in ("loss", "output", "gradient"):
+            self._consult_deep_step(fault, tensor)
+            outcome = outcome if fault.sink is None else Outcome()
+        return Verdict(fault, signature, explain(fault), outcome)
+
+    def dismiss(self, verdict: Verdict) -> None:
+        self._known[verdict.signature] = None
+
+    def was_dismissed(self, fault: Fault) -> bool:
+        return self._known.get(_signature(fault), "") is None
+
+    def repeat(self, finding: str, step: int) -> None:
+        self._recorder.add(Repeat(finding, step))
+
+    def publish(self, verdict: Verdict) -> str | None:
+        """Return the finding's id, or None if this kind of fault was dismissed before."""
+        fault, signature, explanation, outcome = verdict
+        if explanation is None or outcome is None:
+            if known := self._known[signature]:
+                self.repeat(known, fault.step)
+            return known
+        finding = explanation.finding
+        self._known[signature] = finding.id
+        if finding.exact:
+            finding = replace(finding, replaces=self._unlocated.pop(signature, None))
+        elif signature not in self._unlocated:
+            self._unlocated[signature] = finding.id
+            self._around.want_deep_steps()
+        if finding.id in self._published:
+            self.repeat(finding.id, fault.step)
+            return finding.id
+        self._published.add(finding.id)
+        origin = -1 if explanation.origin is None else explanation.origin
+        tensors = {f"input.{number}": each for number, each in enumerate(outcome.saved_inputs.get(origin, ()))}
+        tensors |= {f"batch.{number}": each for number, each in enumerate(outcome.batch)}
+        self._recorder.publish(finding, functools.partial(_serialise, tensors) if tensors else None)
+        if self._options.on_fault == "stop":
+            say(f"probe: stopping at step {fault.step}, as --on-fault stop asks")
+            raise SystemExit(STOP_STATUS)
+        if self._options.on_fault == "pdb":
+            open_debugger(self._sites, outcome, origin)
+        return finding.id
+
+    def _may_replay(self, signature: Hashable) -> bool:
+        if self._replays < (FREE_REPLAYS if signature in self._known else REPLAYS_FOR_NEW_FAULTS):
+            return True
+        return self._replay_seconds < SHARE_OF_TIME_FOR_REPLAYS * (time.monotonic() - self._started)
+
+    def _run_replay(self, request: Request) -> Outcome:
+        started = time.monotonic()
+        self.replay = Replay(request, self._tape, self._models, self._sites, self._options.on_fault == "pdb")
+        try:
+            return self.replay.run(self._around.step_seconds())
+        finally:
+            self.replay = None
+            self._replays += 1
+            self._replay_seconds += time.monotonic() - started
+
+    def _consult_deep_step(self, fault: Fault, tensor: Tensor | None) -> None:
+        if found := self._around.deep_flow(tensor):
+            flow, sink = found
+            sink = flow.add_gradient_origin() if fault.symptom == "gradient" else sink
+            if sink is not None:
+                fault.events, fault.sink = flow.events, sink
+
+
+def _signature(fault: Fault) -> Hashable:
+    return fault.symptom, fault.name, fault.site and fault.site.id
+
+
+def _serialise(tensors: dict[str, Tensor]) -> bytes:
+    from safetensors.torch import save
+
+    return save(tensors)

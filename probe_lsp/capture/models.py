@@ -1,0 +1,192 @@
+"""The program's root modules and optimizers: their parameters, buffers and names. None is kept alive from here."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from probe_lsp.capture.habits import Habits, Slot
+from probe_lsp.capture.sites import Owner, Place, Sites, owner_of
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import PLAIN_TYPES
+from probe_lsp.trace.records import Model, Parameters, Record
+
+CALLS_BETWEEN_SCANS = 256
+_SHARDING = {
+    "deepspeed": "DeepSpeed",
+    "torch.distributed.fsdp": "FSDP",
+    "fairscale": "FairScale",
+    "megatron": "Megatron",
+}
+
+
+class Root:
+    """A module that the program calls from outside any other."""
+
+    def __init__(self, module: Module, name: str, on_death: Callable[[Any], object]) -> None:
+        self.module = weakref.ref(module, on_death)
+        self.name = name
+        self.calls = 0
+        self.is_new = True
+        self.habits = Habits()
+        self.paths: dict[int, str] = {}
+        self.parameter_names: list[str] = []
+        self.buffer_names: list[str] = []
+        self.parameter_set = -1
+        self.parameter_bytes = 0
+        self.is_stock = True
+        self.sharded_by: str | None = None
+        self._parameter_slots: list[Slot] = []
+        self._buffer_slots: list[Slot] = []
+
+    def parameters(self) -> list[Tensor | None]:
+        return [holder.get(key) for holder, key in self._parameter_slots]
+
+    def buffers(self) -> list[Tensor | None]:
+        return [holder.get(key) for holder, key in self._buffer_slots]
+
+    def scan(self, outer: Module, prefix: str) -> list[tuple[str, Module]]:
+        modules = list(internals.wrapped_module(outer).named_modules(prefix=prefix))
+        modules = [(path.replace("_orig_mod.", "").removesuffix("._orig_mod"), module) for path, module in modules]
+        self.paths = {id(module): path or self.name for path, module in modules}
+        parameters = _distinct_slots(modules, internals.own_parameters)
+        buffers = _distinct_slots(modules, internals.own_buffers)
+        buffers = {name: slot for name, slot in buffers.items() if slot[0][slot[1]].is_floating_point()}
+        self.parameter_names, self._parameter_slots = list(parameters), list(parameters.values())
+        self.buffer_names, self._buffer_slots = list(buffers), list(buffers.values())
+        tensors = [each for each in self.parameters() if each is not None]
+        self.parameter_bytes = sum(each.numel() * each.element_size() for each in tensors if type(each) in PLAIN_TYPES)
+        packages = {kind.__module__ for kind in {type(outer), *(type(module) for _, module in modules)}}
+        self.is_stock = all(package.startswith("torch.nn.") for package in packages)
+        sharding = (label for start, label in _SHARDING.items() for package in packages if package.startswith(start))
+        self.sharded_by = next(sharding, "DTensor" if any(hasattr(each, "device_mesh") for each in tensors) else None)
+        return modules
+
+
+def _distinct_slots(
+    modules: list[tuple[str, Module]], holder_of: Callable[[Module], dict[str, Any]]
+) -> dict[str, Slot]:
+    slots: dict[int, tuple[str, Slot]] = {}
+    for path, module in modules:
+        holder = holder_of(module)
+        # A scripted module's holders can be listed and indexed, but are no dictionaries.
+        holder = holder if isinstance(holder, dict) else dict(holder.items())
+        for key, tensor in holder.items():
+            if tensor is not None:
+                slots.setdefault(id(tensor), (f"{path}.{key}".lstrip("."), (holder, key)))
+    return dict(slots.values())
+
+
+class Models:
+    def __init__(self, sites: Sites, define: Callable[[Record], None]) -> None:
+        self._sites, self._define = sites, define
+        self.roots: dict[int, Root] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._parents = WeakIdKeyDictionary()
+        self._definitions = WeakIdKeyDictionary()
+        self._parameter_sets: dict[tuple[str, ...], int] = {}
+        self._uncovered: dict[tuple[int, ...], list[weakref.ref[Tensor]]] = {}
+
+    def root(self, module: Module) -> Root:
+        """Count a call of the module, and look at its tree again now and then, since programs edit their models."""
+        key = id(module)
+        root = self.roots.get(key)
+        if root is None:
+            inner, roots = internals.wrapped_module(module), self.roots
+            root = self.roots[key] = Root(
+                module, self._path_of(inner) or type(inner).__name__, lambda _: roots.pop(key, 0)
+            )
+        root.calls += 1
+        if root.calls <= 2 or not root.calls % CALLS_BETWEEN_SCANS:
+            self._scan(root, module)
+        return root
+
+    def note_child(self, parent: Module, name: str, child: Module | None) -> None:
+        if child is not None and child not in self._parents and name not in ("_orig_mod", "module"):
+            self._parents[child] = (weakref.ref(parent), name)
+
+    def note_definition(self, module: Module, name: str, frame: FrameType) -> None:
+        self._definitions.setdefault(module, {})[name] = self._sites.place(frame)
+
+    def definition_of(self, tensor: Tensor) -> Place | None:
+        for module, places in list(self._definitions.items()):
+            for name, place in places.items():
+                if internals.own_parameters(module).get(name) is tensor:
+                    return place  # type: ignore[no-any-return]
+        return None
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        if not any(each is optimizer for each in self.optimizers()):
+            self._optimizers = [*map(weakref.ref, self.optimizers()), weakref.ref(optimizer)]
+        self._uncovered.clear()
+
+    def adopt_existing_optimizers(self) -> None:
+        for each in gc.get_objects():
+            if issubclass(type(each), Optimizer) and "param_groups" in each.__dict__:
+                self.note_optimizer(each)
+
+    def adopt_optimizers_of(self, other: Models) -> None:
+        self._optimizers = list(other._optimizers)
+
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def optimized_outside(self, roots: list[Root]) -> list[Tensor]:
+        """The optimizers' parameters that are in none of these roots."""
+        key = tuple([id(root) for root in roots])
+        if key not in self._uncovered:
+            covered = {id(each) for root in roots for each in root.parameters()}
+            others = {id(each): each for each in parameters_of(self.optimizers()) if id(each) not in covered}
+            self._uncovered[key] = [weakref.ref(each) for each in others.values()]
+        return [tensor for reference in self._uncovered[key] if (tensor := reference()) is not None]
+
+    def forget_tensors(self) -> None:
+        self._uncovered.clear()
+
+    def named_tensors(self) -> Iterator[tuple[str, bool, Tensor]]:
+        """Each known parameter and buffer, with its name and whether it is a parameter."""
+        for root in list(self.roots.values()):
+            for names, tensors in ((root.parameter_names, root.parameters()), (root.buffer_names, root.buffers())):
+                for name, tensor in zip(names, tensors, strict=True):
+                    if tensor is not None:
+                        yield name, names is root.parameter_names, tensor
+
+    def name_of(self, tensor: Tensor) -> str:
+        shape = f"of shape [{', '.join(map(str, tensor.shape))}]"
+        return next((name for name, _, each in self.named_tensors() if each is tensor), f"a tensor {shape}")
+
+    def _path_of(self, module: Module) -> str:
+        names: list[str] = []
+        while (link := self._parents.get(module)) and (module := link[0]()) is not None and len(names) < 64:
+            names.append(link[1])
+        return ".".join(reversed(names))
+
+    def _scan(self, root: Root, module: Module) -> None:
+        modules = root.scan(module, self._path_of(internals.wrapped_module(module)))
+        if not root.parameter_names:
+            return
+        self._uncovered.clear()
+        identity = (root.name, *root.parameter_names)
+        if identity not in self._parameter_sets:
+            self._parameter_sets[identity] = len(self._parameter_sets)
+            self._define(Parameters(self._parameter_sets[identity], root.parameter_names))
+            self._define(Model([(root.paths[id(each)], type(each).__name__) for _, each in modules]))
+            for kind in {type(each) for _, each in modules}:
+                with suppress(TypeError, OSError):
+                    if owner_of(file := inspect.getfile(kind)) is Owner.USER:
+                        self._sites.snapshot(file)
+        root.parameter_set = self._parameter_sets[identity]
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]

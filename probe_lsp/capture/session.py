@@ -1,0 +1,307 @@
+"""One watched process: what each event in the program means for the steps, the tape and the checks."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from probe_lsp.capture import skipping
+from probe_lsp.capture.baseline import Baseline
+from probe_lsp.capture.clock import Clock
+from probe_lsp.capture.deep_steps import DeepSteps
+from probe_lsp.capture.guard import Backward, Guard
+from probe_lsp.capture.habits import CALLS_TO_LEARN_FROM
+from probe_lsp.capture.investigator import Investigator, Surroundings
+from probe_lsp.capture.models import Models, Root, parameters_of
+from probe_lsp.capture.nests import tensors_in
+from probe_lsp.capture.recorder import Recorder
+from probe_lsp.capture.replay import Request
+from probe_lsp.capture.sites import Place, Sites
+from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call, Tape
+from probe_lsp.capture.triage import Triage
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.statistics import measure
+from probe_lsp.options import Options
+from probe_lsp.trace.records import Gap
+
+# Training takes at least four times the weights' memory, so this is about 1% of it.
+TAPE_BYTES_PER_WEIGHT_BYTE = 0.04
+MOST_DEEP_INFERENCE_CALLS_IN_A_STEP = 8
+_SPEAKS_OF_NAN = re.compile(r"\b(nan|nans|inf|finite|infinite)\b|between 0 and 1", re.IGNORECASE)
+
+
+class Session:
+    """Its methods expect function modes to be switched off."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.recorder = Recorder(options)
+        self.sites = Sites(self.recorder.define)
+        self.models = Models(self.sites, self.recorder.define)
+        self.tape = Tape()
+        self.clock = Clock(self.models)
+        self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites)
+        around = Surroundings(
+            lambda: time.monotonic() - self._step_began, self.deep_steps.flow, self.deep_steps.want_more
+        )
+        self.investigator = Investigator(options, self.recorder, self.tape, self.models, self.sites, around)
+        self._baseline = Baseline()
+        self.triage = Triage(self.investigator, self.models, self.sites, self._baseline)
+        self.guard = Guard(self.tape, self.models, self._baseline, self.triage)
+        self.failed_call: Call | None = None
+        self._gaps: set[str] = set()
+        self._step_began = time.monotonic()
+        self._has_begun = False
+        # Calls without a gradient, such as a teacher's, that may still belong to the first training step.
+        self._calls_before_first_backward = 0
+
+    def note_gap(self, text: str) -> None:
+        if text not in self._gaps:
+            self._gaps.add(text)
+            self.recorder.add(Gap(text))
+
+    # Forward
+
+    def before_forward(self) -> None:
+        """A model or a parameter is about to be used, so any update that was made by hand is over."""
+        if self.guard.pending:
+            # A cache must be turned back before the next call adds to it.
+            self.guard.resolve(wait=self.guard.has_pending_cache())
+        if self.triage.has_suspect:
+            self.triage.settle_suspect()
+        if self.clock.was_updated_by_hand():
+            self.guard.resolve()
+            self.guard.check_writes(self.clock.step, all_weights=True)
+            self._end_step()
+        elif self.tape.has_new_writes and self.clock.has_trained and not self.clock.has_backward:
+            self.guard.check_writes(self.triage.last_update[0])
+        self.tape.has_new_writes = self.tape.has_new_writes and self.clock.has_backward
+        if not self._has_begun:
+            self._has_begun = True
+            self.deep_steps.begin(self.clock.step)
+
+    def enter_call(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any, frame: FrameType) -> Call:
+        """An outermost call of a module, a compiled callable or an autograd function."""
+        if self.failed_call:
+            self.failed_call = None
+        root = self.models.root(function) if isinstance(function, Module) else None
+        is_model = root is None or bool(root.parameter_names)
+        if is_model:
+            self.before_forward()
+        # Only a module without weights is held: it may be a temporary, and the others are too large.
+        call = self.tape.begin(None if root and is_model else function, name, self.sites.place(frame), args, kwargs)
+        self.tape.save_random_state(call)
+        if self.options.on_fault == "pdb":
+            call.stop = self.sites.stop(frame)
+        if root:
+            assert isinstance(function, Module)
+            self._enter_root(call, root, function)
+        return call
+
+    def _enter_root(self, call: Call, root: Root, module: Module) -> None:
+        call.root, call.name = root, root.name
+        if root.is_new:
+            root.is_new = False
+            self._meet(root)
+        if root.parameter_names and not self.clock.has_trained and self._looks_like_training(root, module):
+            self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
+            if self.clock.step:
+                self.clock.step = 0
+                self.deep_steps.begin(0)
+        restorable = [each for each in root.buffers() if each is not None] if self.options.on_fault == "skip" else []
+        call.snapshot = root.habits.snapshot(module, call.held, restorable if module.training else [])
+        call.size += call.snapshot.size
+        if root.calls in CALLS_TO_LEARN_FROM and not root.is_stock:
+            root.habits.begin_lesson(module)
+
+    def _meet(self, root: Root) -> None:
+        self._baseline.meet([*root.parameters(), *root.buffers()])
+        if root.parameter_names:
+            self.recorder.start()
+            weights = sum(each.parameter_bytes for each in list(self.models.roots.values()))
+            self.tape.allowance = max(LEAST_ALLOWANCE, int(weights * TAPE_BYTES_PER_WEIGHT_BYTE))
+        if root.sharded_by:
+            self.note_gap(
+                f"a model under {root.sharded_by} is checked but not replayed, so only a deep step finds the line"
+            )
+
+    def _looks_like_training(self, root: Root, module: Module) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        return bool(self.models.optimizers()) if root.calls > 1 or not module.training else True
+
+    def leave_call(self, call: Call, result: Any) -> None:
+        outputs = tensors_in(result)
+        root, module = call.root, call.root and call.root.module()
+        if root and module is not None:
+            root.habits.end_lesson(module)
+            for tensor, use in zip(call.held, call.uses, strict=True):
+                if not use.requires_grad and internals.version_of(tensor) != use.version:
+                    root.habits.writes_inputs = True
+        # Pinned, so that the ring does not drop a large batch before it is checked.
+        call.pinned = True
+        self.tape.finish(call, outputs)
+        if not self._check_inference(call, module, outputs):
+            call.unpin()
+
+    def _check_inference(self, call: Call, module: Module | None, outputs: list[Tensor]) -> bool:
+        """Check what no backward pass will, and return whether there was any such output."""
+        root = call.root
+        is_model = root is None or bool(root.parameter_names)
+        if call.differentiable and (
+            self.clock.has_trained or not root or module is None or self._looks_like_training(root, module)
+        ):
+            return False
+        if call.ran_backward or call.name == "apply":
+            return False
+        checked = [each for each in outputs if each.is_floating_point() and (is_model or not each.dim())]
+        is_checked = bool(checked) and (is_model or not call.modes[0])
+        if is_checked:
+            self.guard.check_outputs(call, checked, self.clock.step)
+        if is_model and outputs and not self.clock.has_trained:
+            if self._calls_before_first_backward and self.models.optimizers():
+                self._calls_before_first_backward -= 1
+            else:
+                self._end_step(training=False)
+        return is_checked
+
+    def wants_deep_call(self, call: Call) -> bool:
+        """A validation loop inside a deep step is sampled, not recorded whole."""
+        deep = self.deep_steps.current
+        if deep is None or deep.is_full():
+            return False
+        if not call.modes[0] and call.root and call.root.parameter_names:
+            deep.inference_calls += 1
+            deep.is_paused = deep.inference_calls > MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
+        elif call.modes[0]:
+            deep.is_paused = False
+        return not deep.is_paused
+
+    def note_scalar(self, tensor: Tensor, place: Place, is_loss: bool = False) -> None:
+        """The program has read a scalar that is NaN or Inf."""
+        self.guard.resolve()
+        if self.tape.maker_of(tensor) and not self.guard.spoiled_pass:
+            self.guard.saw_fault |= self.triage.bad_scalar(self.tape.use(tensor), self.clock.step, place, is_loss)
+
+    # Backward
+
+    def after_backward(self, backward: Backward) -> None:
+        clock, guard = self.clock, self.guard
+        reach = guard.reach_of(backward)
+        if clock.was_updated_by_hand():
+            self._end_step()
+        elif clock.starts_an_iteration(reach.parameters):
+            self._end_step(keeps_deep_step=True)
+        clock.begin_training()
+        self.recorder.start()
+        if backward.enclosing:
+            backward.enclosing.ran_backward = True
+        clock.note_backward(guard.check_backward(backward, reach, clock.step))
+        self.triage.last_update = (
+            self.triage.last_update if clock.sees_optimizer_steps else (clock.step, backward.place)
+        )
+        self.tape.has_new_writes = False
+        if self.deep_steps.current:
+            self.deep_steps.current.send()
+        # The check may wait only if probe is sure to get its turn before the weights change.
+        if guard.pending and (
+            not clock.sees_optimizer_steps or backward.enclosing or self.options.on_fault != "continue"
+        ):
+            guard.resolve()
+        if guard.spoiled_pass and self.options.on_fault == "skip":
+            skipping.defuse(guard.spoiled_pass, backward.returned, self._baseline)
+
+    # Update
+
+    def before_optimizer_step(self, optimizer: Optimizer, under_scaler: bool) -> None:
+        """Called again after a closure, which holds the backward pass."""
+        if self.clock.has_stepped(optimizer):
+            self._end_step(keeps_deep_step=True)
+        self.guard.resolve()
+        if self.tape.has_new_writes and self.clock.has_backward:
+            self.tape.has_new_writes = False
+            self.guard.check_writes(self.clock.step, gradients=True)
+        if not under_scaler:
+            self.guard.escalate_overflow()
+        if self.guard.spoiled_pass and self.options.on_fault == "skip" and skipping.every_rank_agrees(optimizer):
+            for parameter in parameters_of([optimizer]):
+                parameter.grad = None
+
+    def after_optimizer_step(
+        self, optimizer: Optimizer, frame: FrameType, can_repeat: bool, skipped: bool = False
+    ) -> None:
+        clock = self.clock
+        self.guard.resolve()
+        clock.begin_training(after_first_step=not skipped)
+        place = self.sites.place(frame)
+        self.triage.last_update = (clock.step, place)
+        if not skipped:
+            self.guard.check_optimizer_step(optimizer, clock.step, place, can_repeat)
+            if self.options.on_fault in ("stop", "pdb"):
+                self.guard.resolve()
+        if clock.note_optimizer_step(optimizer):
+            self._end_step(skipped=skipped or (self.options.on_fault == "skip" and bool(self.guard.spoiled_pass)))
+
+    def _end_step(self, training: bool = True, skipped: bool = False, keeps_deep_step: bool = False) -> None:
+        """`keeps_deep_step` is for a boundary that is found late, when the next step's calls are already recorded."""
+        if self.deep_steps.current:
+            self.guard.resolve()
+        step, faulty = self.clock.step, self.guard.saw_fault or self.triage.has_suspect
+        self.recorder.add(self.guard.finish_step(step, training, skipped))
+        self.clock.advance()
+        self.tape.next_step()
+        self._step_began = time.monotonic()
+        self.deep_steps.finish(step, faulty or keeps_deep_step)
+        self.deep_steps.begin(self.clock.step)
+
+    # The end
+
+    def examine_crash(self, error: BaseException) -> None:
+        self.guard.resolve()
+        if self.guard.saw_fault or self.triage.has_suspect or not _SPEAKS_OF_NAN.search(str(error)):
+            return
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        tensors = (
+            each for frame in reversed(frames) for each in list(frame.f_locals.values()) if isinstance(each, Tensor)
+        )
+        bad = next((each for each in tensors if self.tape.maker_of(each) and measure(each).nonfinite), None)
+        if self.failed_call:
+            request = Request(calls=[self.failed_call], ends_in_error=True)
+        elif bad is not None:
+            request = Request([self.tape.use(bad)])
+        else:
+            return
+        self.guard.saw_fault = True
+        self.triage.crash(error, self.clock.step, self.sites.place(frames[-1]), request)
+
+    def forget_tensors(self) -> None:
+        """torch refuses to swap a tensor that anything refers to weakly."""
+        self.guard.resolve()
+        self.tape.clear()
+        self.failed_call = None
+        for holder in (self.guard, self.models, self.clock, self._baseline, self.deep_steps.current):
+            if holder:
+                holder.forget_tensors()
+
+    def finish(self) -> None:
+        self.guard.resolve()
+        self.before_forward()
+        if self.clock.has_trained:
+            self.guard.resolve()
+            self.guard.check_weights_at_exit()
+            if self.clock.has_backward:
+                self._end_step()
+
+
+def is_bad_number(value: Any) -> bool:
+    return type(value) is float and not math.isfinite(value)

@@ -1,0 +1,279 @@
+"""The outermost calls of recent steps, with just enough of their inputs to run them again.
+
+A call refers to the calls that made its inputs, and not to those tensors, so it keeps no activation alive. Calls with
+a gradient live as long as their outputs do, or until their backward pass is checked. The others sit in a ring that is
+bounded in bytes.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from probe_lsp.capture import ambient
+from probe_lsp.capture.nests import ATOMS, is_cache, is_plain_data, tensors_in
+from probe_lsp.capture.sites import Place, Stop
+from probe_lsp.numerics import torch_internals as internals
+
+if TYPE_CHECKING:
+    from probe_lsp.capture.habits import Snapshot
+    from probe_lsp.capture.models import Root
+
+LEAST_ALLOWANCE = 4 << 20
+BYTES_OF_A_CALL = 1024
+BYTES_OF_A_RANDOM_STATE = 5056
+STEPS_KEPT = 2
+
+
+class Value(weakref.ref[Tensor]):
+    """A tensor, dead or alive, and the call that made it."""
+
+    __slots__ = ("call", "index", "key")
+    call: Call | None
+    index: int
+    key: int
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+class Use:
+    """A value as one call saw it: after `write`, the latest recorded call that wrote to its memory."""
+
+    __slots__ = ("requires_grad", "value", "version", "write")
+
+    def __init__(self, value: Value, version: int, requires_grad: bool, write: Call | None) -> None:
+        self.value, self.version, self.requires_grad, self.write = value, version, requires_grad, write
+
+
+class Opaque:
+    """An argument that is passed again as it is, but for the tensors in it that have a gradient."""
+
+    __slots__ = ("cache_length", "item", "uses")
+
+    def __init__(self, item: Any, uses: dict[int, Use], cache_length: int | None) -> None:
+        self.item, self.uses, self.cache_length = item, uses, cache_length
+
+
+class Call:
+    """Once released it only says what and where it was."""
+
+    root: Root | None = None
+    stop: Stop | None = None
+    snapshot: Snapshot | None = None
+    random: ambient.RandomStates | None = None
+    # Tensors that the call wrote to, with their earlier content where nothing on the tape could make that again.
+    undo: list[tuple[Tensor, Tensor]] | None = None
+    is_outermost_function = False
+    has_opaque_arguments = False
+    ran_backward = False
+    differentiable = False
+    floating = False
+    live = True
+    # A pinned call waits for a check, and is released only after that.
+    pinned = False
+    is_due_for_release = False
+    size = BYTES_OF_A_CALL
+
+    def __init__(self, function: Callable[..., Any] | None, name: str, place: Place, order: int, step: int) -> None:
+        self.function, self.name, self.place, self.order = function, name, place, order
+        self.step = self.oldest_step = step
+        self.uses: list[Use] = []
+        self.held: list[Tensor] = []
+        self.args: list[Any] = []
+        self.kwargs: dict[str, Any] = {}
+        self.modes = ambient.current_modes()
+
+    def release(self) -> None:
+        self.is_due_for_release = True
+        if not self.pinned:
+            self.live = False
+            self.uses = self.held = self.args = []
+            self.kwargs = {}
+            self.function = self.stop = self.snapshot = self.random = self.undo = None
+
+    def unpin(self) -> None:
+        self.pinned = False
+        # Such an argument may be a large cache, which the program expects to be freed.
+        if self.is_due_for_release or (self.has_opaque_arguments and not self.differentiable):
+            self.release()
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.allowance = LEAST_ALLOWANCE
+        self.writes: weakref.WeakKeyDictionary[torch.UntypedStorage, Call] = weakref.WeakKeyDictionary()
+        self.has_new_writes = False
+        self._values: dict[int, Value] = {}
+        self._ring: deque[Call] = deque()
+        self._ring_bytes = 0
+        self._undo_bytes = 0
+        self._order = 0
+        self._step = 0
+        values = self._values
+        self._on_death: Callable[[Any], object] = lambda value: values.pop(value.key, None)
+
+    def begin(
+        self, function: Callable[..., Any] | None, name: str, place: Place, args: Iterable[Any], kwargs: dict[str, Any]
+    ) -> Call:
+        self._order += 1
+        call = Call(function, name, place, self._order, self._step)
+        call.args = [each if type(each) in ATOMS else self._note(each, call) for each in args]
+        if kwargs:
+            call.kwargs = {key: each if type(each) in ATOMS else self._note(each, call) for key, each in kwargs.items()}
+        return call
+
+    def save_random_state(self, call: Call) -> None:
+        call.random = ambient.torch_random_states()
+        if generator := call.kwargs.get("generator"):
+            call.random += ambient.random_states([generator])
+        call.size += BYTES_OF_A_RANDOM_STATE
+
+    def save_undo(self, call: Call, targets: list[Tensor]) -> None:
+        for target in targets:
+            base = internals.base_of(target)
+            base = target if base is None else base
+            if base.requires_grad or self.maker_of(base) or not internals.is_ordinary(target):
+                continue
+            if self._undo_bytes + target.nbytes <= self.allowance // 2:
+                self._undo_bytes += target.nbytes
+                call.size += target.nbytes
+                with internals.unobserved():
+                    call.undo = [*(call.undo or ()), (target, target.clone())]
+
+    def finish(self, call: Call, outputs: list[Tensor], written: Iterable[Tensor] = ()) -> None:
+        for index, output in enumerate(outputs):
+            self._remember(output, call, index)
+            if output.requires_grad and not output.is_leaf:
+                call.differentiable = True
+        call.floating = bool(outputs) and outputs[0].is_floating_point()
+        for target in written:
+            if internals.is_ordinary(target):
+                self.writes[target.untyped_storage()] = call
+                self.has_new_writes = True
+                call.differentiable = call.differentiable or not target.is_leaf
+        self._choose_what_to_hold(call)
+        if not call.differentiable:
+            self._ring.append(call)
+            self._ring_bytes += call.size
+            while self._ring_bytes > self.allowance and self._ring:
+                self._evict()
+
+    def use(self, tensor: Tensor) -> Use:
+        value = self._values.get(id(tensor))
+        # A sum of losses that is never detached would otherwise chain every step to the next.
+        if value is None or (value.call and value.call.oldest_step < self._step - STEPS_KEPT):
+            value = self._remember(tensor, None, 0)
+        version = internals.version_of(tensor)
+        return Use(value, version, tensor.requires_grad, self.last_write_to(tensor) if version else None)
+
+    def last_write_to(self, tensor: Tensor) -> Call | None:
+        return self.writes.get(tensor.untyped_storage()) if self.writes and internals.is_ordinary(tensor) else None
+
+    def take_last_write_to(self, tensor: Tensor) -> Call | None:
+        """Later calls will take the tensor as it is, and not look back past this write."""
+        return (
+            self.writes.pop(tensor.untyped_storage(), None) if self.writes and internals.is_ordinary(tensor) else None
+        )
+
+    def maker_of(self, tensor: Tensor) -> Call | None:
+        value = self._values.get(id(tensor))
+        return value.call if value is not None and value.call is not None and value.call.live else None
+
+    def forget(self, tensor: Tensor) -> None:
+        self._values.pop(id(tensor), None)
+
+    def next_step(self) -> None:
+        self._step += 1
+        self._undo_bytes = 0
+        while self._ring and self._ring[0].step <= self._step - STEPS_KEPT:
+            self._evict()
+
+    def clear(self) -> None:
+        """Drop every reference to a tensor, the weak ones too."""
+        calls = [*self._ring, *self.writes.values(), *(value.call for value in list(self._values.values()))]
+        for call in [*filter(None, calls), *ancestors(filter(None, calls), lambda use: True)]:
+            call.pinned = False
+            call.release()
+        self._values.clear()
+        self._ring.clear()
+        self.writes.clear()
+        self._ring_bytes = 0
+
+    def _remember(self, tensor: Tensor, call: Call | None, index: int) -> Value:
+        value = Value(tensor, self._on_death)
+        value.key, value.call, value.index = id(tensor), call, index
+        self._values[value.key] = value
+        return value
+
+    def _note(self, item: Any, call: Call) -> Any:
+        """The argument with a `Use` in place of each tensor."""
+        if isinstance(item, Tensor):
+            use = self.use(item)
+            call.uses.append(use)
+            call.held.append(item)
+            return use
+        kind = type(item)
+        if kind in ATOMS:
+            return item
+        if kind is tuple or kind is list:
+            return item if is_plain_data(item) else kind([self._note(each, call) for each in item])
+        if kind is dict:
+            return {key: self._note(each, call) for key, each in item.items()}
+        call.has_opaque_arguments = True
+        if is_cache(item):
+            return Opaque(item, {}, int(item.get_seq_length()))
+        return Opaque(item, {id(each): self._note(each, call) for each in tensors_in(item) if each.requires_grad}, None)
+
+    def _choose_what_to_hold(self, call: Call) -> None:
+        held = []
+        keeps_all_inputs = call.differentiable or not call.is_outermost_function
+        upstream_size = 0
+        for tensor, use in zip(call.held, call.uses, strict=True):
+            maker = use.value.call
+            if maker is not None and maker.live:
+                if maker.differentiable:
+                    call.oldest_step = min(call.oldest_step, maker.oldest_step)
+                    upstream_size = max(upstream_size, maker.size)
+                    continue
+                if not keeps_all_inputs:
+                    continue
+            if isinstance(tensor, Parameter):
+                continue
+            size = tensor.nbytes if tensor.layout is torch.strided and not tensor.is_nested else 0
+            # A large one is usually the data set, which stays alive by itself.
+            if keeps_all_inputs or size <= self.allowance // 4:
+                held.append(tensor)
+                call.size += size
+        call.held = held
+        call.size += upstream_size
+
+    def _evict(self) -> None:
+        call = self._ring.popleft()
+        self._ring_bytes -= call.size
+        call.release()
+
+
+def ancestors(calls: Iterable[Call], follows: Callable[[Use], bool]) -> list[Call]:
+    """The given calls, and those that they draw on through the uses that `follows` picks, in the order they ran."""
+    found = {call.order: call for call in calls if call.live}
+    pending = list(found.values())
+    while pending:
+        for use in pending.pop().uses:
+            if follows(use):
+                for call in (use.value.call, use.write):
+                    if call is not None and call.live and call.order not in found:
+                        found[call.order] = call
+                        pending.append(call)
+    return [found[order] for order in sorted(found)]
+
+
+def sources_of(uses: Iterable[Use]) -> list[Call]:
+    return [call for use in uses for call in (use.value.call, use.write) if call is not None]

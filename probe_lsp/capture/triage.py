@@ -1,0 +1,264 @@
+"""Deciding what a bad measurement means: a new fault, the consequence of an old one, or nothing."""
+
+from __future__ import annotations
+
+import math
+from types import MethodType
+
+from torch import Tensor
+
+from probe_lsp.analysis import operators
+from probe_lsp.analysis.evidence import Fault, Symptom
+from probe_lsp.analysis.origin import Birth
+from probe_lsp.capture import optimizers
+from probe_lsp.capture.baseline import Baseline
+from probe_lsp.capture.checks import ForwardCheck, UpdateCheck, operand_of
+from probe_lsp.capture.investigator import Investigator, Verdict
+from probe_lsp.capture.loss_scaling import ScalerWatch
+from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.capture.recorder import rank_and_world_size
+from probe_lsp.capture.replay import Request
+from probe_lsp.capture.sites import Place, Sites
+from probe_lsp.capture.tape import Call, Use, ancestors, sources_of
+
+_INTENDED = (Birth.MASK, Birth.CONSTANT_NAN)
+
+
+class Triage:
+    def __init__(self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline) -> None:
+        self._investigator, self._models, self._sites, self._baseline = investigator, models, sites, baseline
+        self.last_update: tuple[int, Place | None] = (0, None)
+        # A bad scalar that the program read before any backward pass, and the calls that made it.
+        self._suspect: tuple[Verdict, set[int]] | None = None
+
+    @property
+    def has_suspect(self) -> bool:
+        return self._suspect is not None
+
+    def bad_loss(self, check: ForwardCheck, loss: Use) -> None:
+        suspect, self._suspect = self._suspect, None
+        if self._follows_from_bad_weights(check.parameters, check.step):
+            return
+        if (
+            suspect
+            and suspect[0].fault.sink is not None
+            and not suspect[1].isdisjoint(call.order for call in check.calls)
+        ):
+            verdict = suspect[0]
+        else:
+            fault = self._fault("loss", check, loss.value())
+            verdict = self._investigator.examine(fault, self._request(check, targets=[loss]), loss.value())
+        self._publish(verdict, check, reaches_weights=True)
+
+    def bad_gradients(self, check: ForwardCheck, parameters: list[Tensor], scaler: ScalerWatch | None) -> bool:
+        """Return whether it is a fault; under a scaler it may be only an overflow that the scaler deals with."""
+        if self._follows_from_bad_weights(check.parameters, check.step):
+            return True
+        fault = self._fault("gradient", check, parameters[0].grad, self._models.name_of(parameters[0]))
+        fault.others = len(parameters) - 1
+        request = self._request(check)
+        request.seeds, request.loss_scale = check.seeds, check.loss_scale
+        if scaler and scaler.first_step_of_streak is not None:
+            fault.step = scaler.first_step_of_streak
+        verdict = self._investigator.examine(fault, request)
+        if scaler and verdict.explanation and not scaler.has_collapsed(check.loss_scale):
+            if fault.sink is None or verdict.explanation.is_overflow:
+                self._investigator.dismiss(verdict)
+                return False
+        return self._publish(verdict, check, reaches_weights=True) is not None
+
+    def bad_buffers(self, check: ForwardCheck) -> bool:
+        spoiled = self._spoiled_buffers(check)
+        if not spoiled:
+            return False
+        name, buffer = next(iter(spoiled.items()))
+        fault = self._fault("buffer", check, buffer, name)
+        fault.others, fault.module = len(spoiled) - 1, name.rpartition(".")[0] or fault.module
+        request = self._request(check)
+        request.victims = lambda: [each for key, each in _named_buffers(check).items() if key in spoiled]
+        verdict = self._investigator.examine(fault, request)
+        birth = verdict.explanation and verdict.explanation.birth
+        # A cache of masks, or a best-so-far that was reset to -inf.
+        if birth in _INTENDED or (birth is None and fault.tensor and not fault.tensor.stats.nan):
+            self._investigator.dismiss(verdict)
+            self._baseline.blamed_buffers |= dict.fromkeys(spoiled, "")
+            return False
+        return self._publish(verdict, check, reaches_weights=False) is not None
+
+    def bad_output(self, check: ForwardCheck, output: Use, is_nan: bool) -> bool:
+        call = check.calls[-1]
+        if self._follows_from_bad_weights(call.root.parameters() if call.root else [], check.step):
+            return True
+        fault = self._fault("output", check, output.value())
+        fault.name = "nan" if is_nan else "inf"
+        if self._investigator.was_dismissed(fault):
+            return False
+        verdict = self._investigator.examine(fault, self._request(check, targets=[output]), output.value())
+        birth = verdict.explanation and verdict.explanation.birth
+        is_model = bool(call.root and call.root.parameter_names) or call.is_outermost_function
+        if verdict.explanation and (
+            birth in _INTENDED or (birth is None and not is_nan) or (birth is Birth.DATA and not is_model)
+        ):
+            self._investigator.dismiss(verdict)
+            return False
+        return self._publish(verdict, check, reaches_weights=False) is not None
+
+    def bad_scalar(self, value: Use, step: int, place: Place, is_loss: bool) -> bool:
+        """A value that came from a model and is read, or summed up, by the program."""
+        is_ahead = value.requires_grad
+        calls = ancestors(sources_of([value]), lambda use: all(call.floating for call in sources_of([use])))
+        roots = [call.root for call in calls if call.root and call.root.parameter_names]
+        # Without a gradient of its own, a value from a training pass is a metric.
+        if not (is_ahead or (roots and not any(call.differentiable for call in calls))):
+            return False
+        if self._suspect or self._follows_from_bad_weights(
+            [each for root in roots for each in root.parameters()], step
+        ):
+            return True
+        fault = Fault("loss" if is_loss or is_ahead else "output", step, rank_and_world_size()[0], name="read")
+        fault.site, tensor = self._sites.site(place), value.value()
+        fault.tensor = None if tensor is None else operand_of(tensor)
+        if self._investigator.was_dismissed(fault):
+            return False
+        verdict = self._investigator.examine(fault, Request([value], backward_is_ahead=is_ahead), tensor)
+        if (
+            verdict.explanation
+            and (fault.sink is None or _is_harmless_readout(verdict))
+            and not (is_ahead and fault.sink is None)
+        ):
+            self._investigator.dismiss(verdict)
+            return False
+        if is_ahead:
+            self._suspect = (verdict, {call.order for call in calls})
+            return False
+        return self._investigator.publish(verdict) is not None
+
+    def settle_suspect(self, sound_pass: ForwardCheck | None = None) -> None:
+        """If the same forward pass gave a sound loss, the scalar was only logged; if not, it was a loss that was dropped."""
+        if self._suspect:
+            (verdict, orders), self._suspect = self._suspect, None
+            if sound_pass and not orders.isdisjoint(call.order for call in sound_pass.calls):
+                self._investigator.dismiss(verdict)
+            else:
+                self._investigator.publish(verdict)
+
+    def crash(self, error: BaseException, step: int, place: Place, request: Request) -> None:
+        """The program is dying of an error that speaks of NaN, such as a distribution's check of its arguments."""
+        parameters: list[Tensor | None] = [
+            each for _, is_parameter, each in self._models.named_tensors() if is_parameter
+        ]
+        if self._follows_from_bad_weights(parameters, step):
+            return
+        fault = Fault("crash", step, rank_and_world_size()[0], name=type(error).__name__, site=self._sites.site(place))
+        verdict = self._investigator.examine(fault, request)
+        if verdict.explanation and verdict.explanation.birth not in (None, Birth.MASK):
+            self._investigator.publish(verdict)
+
+    def bad_update(self, check: UpdateCheck, positions: list[int]) -> bool:
+        positions = [each for each in positions if not self._baseline.was_born_bad(check.tensors[each])]
+        if not positions:
+            return False
+        bad = [check.tensors[position] for position in positions]
+        if cause := self._baseline.open_cause():
+            self._investigator.repeat(cause, check.step)
+            return True
+        fault = Fault("weight", check.step, rank_and_world_size()[0], operand_of(bad[0]), others=len(bad) - 1)
+        fault.name, request = self._models.name_of(bad[0]), None
+        write = check.writes[positions[0]] if check.writes else None
+        place = write.place if write else check.place
+        fault.site = place and self._sites.site(place)
+        if check.optimizer:
+            request = self._describe_optimizer_step(fault, check, bad)
+        elif write:
+            owner = next((each for each in parameters_of(self._models.optimizers()) if each.grad is bad[0]), None)
+            if owner is not None:
+                fault.symptom, fault.name = "gradient", self._models.name_of(owner)
+            victim = write.uses[0] if write.name in ("data", "grad") and write.uses else None
+            request = Request([victim] if victim else (), [write], spoiled=bad, phase="update")
+            request.victims = None if victim else lambda: bad[:1]
+        else:
+            fault.obstacle = "probe did not see the call that wrote to it"
+        fault.module = fault.name.rpartition(".")[0] or None
+        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, request)), bad[0])
+        return True
+
+    def _describe_optimizer_step(self, fault: Fault, check: UpdateCheck, bad: list[Tensor]) -> Request | None:
+        optimizer = check.optimizer
+        assert optimizer and check.place
+        state = optimizers.state_of(optimizer)
+        parameter, key = next(((owner, key) for owner, key, value in state if value is bad[0]), (bad[0], None))
+        if key:
+            fault.symptom, fault.name = "state", f"{key} of {self._models.name_of(parameter)}"
+        fault.update = optimizers.describe_update(optimizer, parameter, check.is_fresh)
+        # In torch's own optimizers the user's line is the call of `step`, and the settings tell the reason.
+        if not check.is_fresh or type(optimizer).__module__.startswith("torch."):
+            return None
+        step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
+        call = Call(MethodType(step, optimizer), "step", check.place, 0, 0)
+        spoiled = [*bad, *self._baseline.gone_bad([value for _, _, value in state])]
+        return Request(calls=[call], victims=lambda: bad[:1], spoiled=spoiled, phase="update")
+
+    def _follows_from_bad_weights(self, parameters: list[Tensor | None], step: int) -> bool:
+        cause, bad = self._baseline.cause_of_spoiled_weights(parameters)
+        if bad and cause:
+            self._investigator.repeat(cause, step)
+        elif bad:
+            self.unseen_update(bad)
+        return bool(bad)
+
+    def unseen_update(self, bad: list[Tensor]) -> None:
+        step, place = self.last_update
+        fault = Fault(
+            "weight", step, rank_and_world_size()[0], operand_of(bad[0]), self._models.name_of(bad[0]), len(bad) - 1
+        )
+        fault.site = place and self._sites.site(place)
+        fault.obstacle = "probe did not see the call that wrote to it"
+        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), bad[0])
+
+    def _fault(self, symptom: Symptom, check: ForwardCheck, tensor: Tensor | None, name: str | None = None) -> Fault:
+        calls = [call for call in check.calls if call.root and call.root.parameter_names] or check.calls
+        # Without a replay, the best guess is the last model that was called; a bad gradient shows in `backward`.
+        call = calls[-1] if calls else check.enclosing
+        site = self._sites.site(call.place if call else check.place)
+        operand = None if tensor is None else operand_of(tensor)
+        operand = operand if operand and operand.stats.nonfinite else None
+        module = call.root.name if call and call.root else None
+        return Fault(symptom, check.step, rank_and_world_size()[0], operand, name, site=site, module=module)
+
+    def _request(self, check: ForwardCheck, targets: list[Use] | None = None) -> Request:
+        spoiled = list(self._spoiled_buffers(check).values())
+        if check.enclosing:
+            return Request(calls=[check.enclosing], spoiled=spoiled)
+        return Request(check.targets if targets is None else targets, check.calls, spoiled=spoiled)
+
+    def _spoiled_buffers(self, check: ForwardCheck) -> dict[str, Tensor]:
+        buffers = {
+            name: each for name, each in _named_buffers(check).items() if name not in self._baseline.blamed_buffers
+        }
+        bad = set(map(id, self._baseline.gone_bad(list(buffers.values()))))
+        return {name: each for name, each in buffers.items() if each is not None and id(each) in bad}
+
+    def _publish(self, verdict: Verdict, check: ForwardCheck, reaches_weights: bool) -> str | None:
+        origin = verdict.explanation and verdict.explanation.origin
+        event = None if origin is None else verdict.fault.events[origin]
+        finding = self._baseline.blamed_buffers.get(event.op) if event and event.kind == "buffer" else None
+        if finding:
+            self._investigator.repeat(finding, check.step)
+        else:
+            finding = self._investigator.publish(verdict)
+        self._baseline.blamed_buffers |= dict.fromkeys(self._spoiled_buffers(check), finding or "")
+        if reaches_weights:
+            self._baseline.note_cause(finding)
+        return finding
+
+
+def _named_buffers(check: ForwardCheck) -> dict[str, Tensor | None]:
+    return {name: each for root in check.roots for name, each in zip(root.buffer_names, root.buffers(), strict=True)}
+
+
+def _is_harmless_readout(verdict: Verdict) -> bool:
+    """A sentinel, or the perplexity of a model that has yet to learn."""
+    assert verdict.explanation and verdict.explanation.origin is not None
+    origin = verdict.fault.events[verdict.explanation.origin]
+    is_perplexity = operators.canonical(origin.op) == "exp" and math.prod(origin.output.shape) == 1
+    return verdict.explanation.birth in _INTENDED or is_perplexity

@@ -1,0 +1,1 @@
+"""The `probe` command: a module for each subcommand, imported only when it runs."""

@@ -1,0 +1,257 @@
+"""The one home of torch's private APIs."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
+from torch.utils.data import _utils as data_utils
+
+_C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Tensors
+
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
+foreach_norm: Callable[[list[torch.Tensor]], list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is strided and has memory of its own that holds its values as they are."""
+    return has_storage(tensor) and not (tensor.is_nested or tensor.is_neg() or is_transform_wrapper(tensor))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor was written in place; 0 for inference tensors, which do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether Python code, and not memory of its own, stands behind the tensor."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def inner_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The data behind a DTensor or a jagged tensor on this rank."""
+    inner = getattr(tensor, "__dict__", {})
+    return inner.get("_values", getattr(tensor, "_local_tensor", None))  # type: ignore[no-any-return]
+
+
+def take_post_accumulate_hooks(tensor: torch.Tensor) -> Callable[[], None]:
+    """Switch off the hooks that run once a leaf's gradient is stored, and return what switches them on again."""
+    hooks = tensor._post_accumulate_grad_hooks or {}
+    taken = dict(hooks)
+    hooks.clear()
+    return lambda: hooks.update(taken)
+
+
+# Modules and optimizers
+
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+loss_scale_of: Callable[[Any], torch.Tensor | None] = operator.attrgetter("_scale")
+NormWithRunningStats = torch.nn.modules.batchnorm._NormBase
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    return "dynamo_ctx" in module.__dict__ or module._compiled_call_impl is not None
+
+
+def wrapped_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The user's module inside torch.compile's and data parallelism's wrappers."""
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif "dynamo_ctx" in module.__dict__:
+            module = module._orig_mod  # type: ignore[assignment]
+        else:
+            return module
+
+
+# Places to patch, as (owner, attribute)
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
+# `Function.apply` reaches C++ through this class, so a patch here also catches `alias = MyFunction.apply`.
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+BATCH_FETCHERS = [(data_utils.fetch._MapDatasetFetcher, "fetch"), (data_utils.fetch._IterableDatasetFetcher, "fetch")]
+apply_function: Callable[..., Any] = _C._FunctionBase.__dict__["apply"]
+
+# Autograd
+
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+# Function modes
+
+_function_modes: Callable[[], int] = _C._len_torch_function_stack
+_function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+_pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+_push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+functions_unobserved: Callable[[], Any] = _C.DisableTorchFunction
+functions_observed: Callable[[], Any] = _C._EnableTorchFunction
+
+
+def insert_function_mode(mode: object) -> None:
+    """Put a mode under the user's, which they pop blindly, but over `torch.device`'s, which must be lowest."""
+    if not _function_modes():
+        _push_function_mode(mode)
+        return
+    with function_modes_suspended():
+        _push_function_mode(mode)
+
+
+def remove_function_mode(mode: object) -> bool:
+    if _function_modes() == 1 and _function_mode_at(0) is mode:
+        _pop_function_mode()
+        return True
+    stack = [_pop_function_mode() for _ in range(_function_modes())]
+    for each in reversed(stack):
+        if each is not mode:
+            _push_function_mode(each)
+    return any(each is mode for each in stack)
+
+
+@contextmanager
+def function_modes_suspended() -> Iterator[None]:
+    """Take every function mode off the stack but `torch.device`'s, which decides where new tensors go."""
+    taken = []
+    while _function_modes() and not isinstance(_function_mode_at(_function_modes() - 1), DeviceContext):
+        taken.append(_pop_function_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _push_function_mode(mode)
+
+
+# Dispatch
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes_suspended = _python_dispatch._disable_current_modes
+
+
+def _key_set(*names: str) -> Any:
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(_C.DispatchKey, name))
+    return keys
+
+
+_OBSERVERS = _key_set(
+    "Python",
+    "PythonTLSSnapshot",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "AutogradFunctionality",
+    "AutogradOther",
+    "ADInplaceOrView",
+)
+
+
+class unobserved:
+    """Inside, operators go straight to their kernels: no mode, autocast or autograd sees or changes them."""
+
+    __slots__ = ("_functions", "_keys")
+
+    def __enter__(self) -> None:
+        self._functions = _C.DisableTorchFunction()
+        self._keys = _C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._functions.__enter__()
+        self._keys.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._keys.__exit__(*error)
+        self._functions.__exit__(*error)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    schema = op._schema
+    # Batch norm updates its running statistics without declaring it.
+    undeclared = ("running_mean", "running_var") if "backward" not in schema.name else ()
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name in undeclared
+    ]
+
+
+def operator_name(op: Any) -> tuple[str, str]:
+    namespace, _, name = op._schema.name.partition("::")
+    return namespace, name
+
+
+# Tracing and compiling
+
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+_is_jit_tracing = _C._is_tracing
+_transforms_active = _C._are_functorch_transforms_active
+_dispatch_modes = _C._len_torch_dispatch_stack
+_TRACING_MODES = (_C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FUNCTIONAL)
+_eval_frame = _C._dynamo.eval_frame
+
+
+def is_tracing() -> bool:
+    """Whether calls are being traced or transformed, so that their tensors are not the program's own."""
+    return bool(
+        _is_jit_tracing()
+        or _transforms_active()
+        or torch.compiler._is_compiling_flag
+        or (_dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
+    )
+
+
+def is_capturing_cuda_graph() -> bool:
+    return bool(torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing())
+
+
+def _skip_compiling(function: Function, callees: Any) -> Function:
+    strategy = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, callees)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep torch.compile away from a function and from all that it calls."""
+    return _skip_compiling(function, _eval_frame._FrameAction.SKIP)
+
+
+def transparent_to_compile(function: Function) -> Function:
+    """Keep torch.compile away from a wrapper, but not from the user's code that it calls."""
+    return _skip_compiling(function, _eval_frame._FrameAction.DEFAULT)
+
+
+@contextmanager
+def run_eagerly() -> Iterator[None]:
+    """Make compiled callables run their Python source, also from inside a compiled region."""
+    prior = _eval_frame.set_eval_frame(None)
+    try:
+        if "torch._dynamo" in sys.modules:
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        else:
+            yield
+    finally:
+        _eval_frame.set_eval_frame(prior)

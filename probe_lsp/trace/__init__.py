@@ -1,0 +1,1 @@
+"""The trace format: record types, and how they are written and read."""

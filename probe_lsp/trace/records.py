@@ -1,0 +1,187 @@
+"""Everything that a trace can hold. docs/trace-format.md describes each field.
+
+Records are stored as arrays, so a field is only ever added at the end, with a default.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from probe_lsp.trace.stats import Packed, Stats
+
+Severity = Literal["error", "warning", "info"]
+Phase = Literal["forward", "backward", "update"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+class _Part(msgspec.Struct, array_like=True, frozen=True):
+    pass
+
+
+class _Record(msgspec.Struct, array_like=True, frozen=True, tag=str.lower):
+    pass
+
+
+class Location(_Part, frozen=True):
+    """An expression. Lines and columns are 1-based characters, and the end column is one past its last."""
+
+    file: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    text: str
+
+
+class Header(_Record, frozen=True):
+    rank: int
+    world_size: int
+    pid: int
+    host: str
+    started: float
+    program: str
+    directory: str
+    versions: dict[str, str]
+    deep: str
+
+
+class Source(_Record, frozen=True):
+    file: str
+    deflated: bytes
+
+
+class Site(_Record, frozen=True):
+    """Where a call was made: the innermost frames in the user's project and, below that, in a library."""
+
+    id: int
+    user: Location | None
+    library: Location | None
+
+
+class Model(_Record, frozen=True):
+    """The path and class name of each module under a root module, parents first."""
+
+    modules: list[tuple[str, str]]
+
+
+class Parameters(_Record, frozen=True):
+    id: int
+    names: list[str]
+
+
+class Step(_Record, frozen=True):
+    number: int
+    time: float
+    training: bool
+    loss: float | None = None
+    loss_scale: float | None = None
+    skipped: bool = False
+    # For each set of parameters that got gradients: its id and their gradient norms, before unscaling.
+    gradient_norms: list[tuple[int, Packed]] = []
+
+
+class GraphNode(_Part, frozen=True):
+    """One tensor of a deep step. `inputs` are earlier nodes, or the call's numbers as floats."""
+
+    op: str
+    site: int
+    module: str
+    inputs: tuple[int | float, ...]
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Graph(_Record, frozen=True):
+    id: int
+    nodes: list[GraphNode]
+
+
+class Deep(_Record, frozen=True):
+    """A row of statistics for each node of a graph, and another for its gradient."""
+
+    step: int
+    graph: int
+    values: Packed
+    gradients: Packed
+    faulty: bool
+
+
+class Related(_Part, frozen=True):
+    location: Location
+    message: str
+
+
+class Operand(_Part, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    stats: Stats
+
+
+class Finding(_Record, frozen=True):
+    id: str
+    rule: str
+    severity: Severity
+    step: int
+    last_step: int
+    rank: int
+    phase: Phase
+    what: str
+    remedy: str
+    location: Location | None = None
+    library: Location | None = None
+    # False when the location is only the call that surrounds the fault.
+    exact: bool = True
+    module: str | None = None
+    op: str | None = None
+    notes: list[str] = []
+    inputs: list[Operand] = []
+    rows: list[int] = []
+    related: list[Related] = []
+    tensors: str | None = None
+    count: int = 1
+    # The id of an inexact finding that this one has now located.
+    replaces: str | None = None
+
+
+class Repeat(_Record, frozen=True):
+    """A finding, or what follows from it, was seen in `times` more steps, the last of them `step`."""
+
+    finding: str
+    step: int
+    times: int = 1
+
+
+class Gap(_Record, frozen=True):
+    text: str
+
+
+class Omitted(_Record, frozen=True):
+    """Stands for routine records that were thinned out, or dropped while the disk was slow."""
+
+    steps: int = 0
+    inference_steps: int = 0
+    deep_steps: int = 0
+
+
+class End(_Record, frozen=True):
+    time: float
+
+
+Record = Header | Source | Site | Model | Parameters | Step | Graph | Deep | Finding | Repeat | Gap | Omitted | End
+
+
+def omission_of(records: list[Record]) -> Omitted:
+    steps = inference_steps = deep_steps = 0
+    for record in records:
+        if isinstance(record, Step):
+            steps += record.training
+            inference_steps += not record.training
+        elif isinstance(record, Deep):
+            deep_steps += 1
+        elif isinstance(record, Omitted):
+            steps += record.steps
+            inference_steps += record.inference_steps
+            deep_steps += record.deep_steps
+    return Omitted(steps, inference_steps, deep_steps)
