@@ -15,6 +15,8 @@ from probe_lsp.trace.stats import Stats
 
 # Nodes that stand for a tensor from elsewhere. `CHANGED` is one that was written to through another tensor.
 DATA, PARAMETER, CHANGED = "<data>", "<parameter>", "<changed>"
+# The prefix of a call that was taken as a whole: a compiled one, an autograd function or a fused module.
+OPAQUE = "<whole>"
 _KINDS: dict[str, Kind] = {DATA: "data", PARAMETER: "parameter"}
 
 
@@ -58,7 +60,11 @@ class DeepFlow:
         reached: dict[int, list[int]] = {}
         for row, index in self.event_of.items():
             birth, origin = origins[index]
-            if self._values[row].nan and birth in (Birth.COMPUTED, Birth.LOG_OF_ZERO):
+            if (
+                self._values[row].nan
+                and birth in (Birth.COMPUTED, Birth.LOG_OF_ZERO)
+                and not self.events[origin].is_opaque
+            ):
                 reached.setdefault(origin, []).append(row)
         for origin, rows in reached.items():
             absorbers = [user for row in rows for user in users[row] if self._absorbs(user)]
@@ -85,16 +91,29 @@ class DeepFlow:
             for each in node.inputs
         ]
         kind = _KINDS.get(node.op, "call")
-        if node.op == CHANGED and not any(each.source is not None for each in arguments):
+        op = "copy" if node.op == CHANGED else node.op.removeprefix(OPAQUE)
+        # Such values were only picked out of a tensor that was not measured, or were written by unseen code.
+        is_copied_in = node.op == CHANGED or (operators.only_moves(op) and self._has_unmeasured_input(row))
+        if is_copied_in and all(each.source is None for each in arguments):
             kind = "data"
-        op = "copy" if node.op == CHANGED else node.op
-        return Event(kind, op, self._operand(row), self._sites.get(node.site), node.module or None, arguments=arguments)
+        return Event(
+            kind,
+            op,
+            self._operand(row),
+            self._sites.get(node.site),
+            node.module or None,
+            arguments=arguments,
+            is_opaque=node.op.startswith(OPAQUE),
+        )
 
     def _operand(self, row: int) -> Operand:
         return Operand(self._nodes[row].dtype, self._nodes[row].shape, self._values[row])
 
     def _inputs(self, row: int) -> list[int]:
         return [each for each in self._nodes[row].inputs if isinstance(each, int)]
+
+    def _has_unmeasured_input(self, row: int) -> bool:
+        return any(math.isnan(self._values[each].nan) for each in self._inputs(row))
 
     def _users(self) -> list[list[int]]:
         users: list[list[int]] = [[] for _ in self._nodes]

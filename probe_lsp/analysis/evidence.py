@@ -36,6 +36,8 @@ class Event:
     # Whether it is also non-finite in places where no argument is.
     fresh: bool = False
     rows: list[int] | None = None
+    # A call whose inside was not seen, so that it is only where to look.
+    is_opaque: bool = False
     # In one of torch's own derivatives, the arguments of the forward call, which `op` and `site` then describe.
     forward_arguments: list[Argument] | None = None
 

@@ -36,6 +36,9 @@ def explain(fault: Fault) -> Explanation:
         return Explanation(_explain_update(fault) if fault.update else _explain_unlocated(fault))
     origins, previous = trace_origins(fault.events)
     birth, origin = origins[fault.sink]
+    if fault.events[origin].is_opaque:
+        fault.site, fault.module = fault.events[origin].site, fault.events[origin].module
+        return Explanation(_explain_unlocated(fault))
     path = [fault.events[index] for index in path_to(fault.sink, previous)]
     finding = explain_path(path, birth, fault, "error", f"reached {_victim(fault)}")
     return Explanation(finding, birth, origin, path[0].kind == "call" and reason_for(path[0]).is_overflow)

@@ -8,33 +8,46 @@ from typing import Any
 
 import torch
 
-from probe_lsp.capture.sites import MOST_PLACES, PROBE_DIRECTORY
+from probe_lsp.capture.sites import MOST_PLACES, PROBE_DIRECTORY, Place, Sites
 
 Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _MODE_DETOUR = torch.overrides.handle_torch_function.__code__
 _STAND_IN = "<probe>"
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__.replace(co_qualname=_STAND_IN)
-_callers: dict[tuple[int, int], tuple[Caller, CodeType]] = {}
 
 
-def caller_posing_as(frame: FrameType) -> Caller:
-    """A function that makes a call from `frame`'s file and line, so that torch's warnings name those."""
-    if frame.f_code is _MODE_DETOUR and frame.f_back and frame.f_back.f_back:
-        frame = frame.f_back.f_back
-    key = (id(frame.f_code), frame.f_lasti)
-    known = _callers.get(key)
-    if known is None:
-        if len(_callers) > MOST_PLACES:
-            _callers.clear()
+class Callers:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._known: dict[tuple[int, int], tuple[Caller, Place | None]] = {}
+        # The keys hold ids of code objects, which must not be reused.
+        self._codes: list[CodeType] = []
+
+    def at(self, frame: FrameType) -> tuple[Caller, Place | None]:
+        """A function that makes a call from `frame`'s file and line, so that torch's warnings name those.
+
+        With it comes the call's place, if that frame is the user's and so settles it.
+        """
+        code = frame.f_code
+        if code is _MODE_DETOUR:
+            frame = (frame.f_back and frame.f_back.f_back) or frame
+            code = frame.f_code
+        return self._known.get((id(code), frame.f_lasti)) or self._meet(frame)
+
+    def _meet(self, frame: FrameType) -> tuple[Caller, Place | None]:
+        if len(self._codes) > MOST_PLACES:
+            self._known.clear()
+            self._codes.clear()
         code = frame.f_code
         copy = _CALL.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 1, co_name=code.co_name)
-        known = _callers[key] = (FunctionType(copy, frame.f_globals), code)
-    return known[0]
-
-
-def forget_callers() -> None:
-    _callers.clear()
+        place = self._sites.place(frame, frame.f_back)
+        known = self._known[id(code), frame.f_lasti] = (
+            FunctionType(copy, frame.f_globals),
+            place if place.user else None,
+        )
+        self._codes.append(code)
+        return known
 
 
 def hide_frames(error: BaseException) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.optim import Optimizer
 
-from probe_lsp.capture.deep import dtype_name, shape_of
 from probe_lsp.capture.models import Root
 from probe_lsp.capture.sites import Place
 from probe_lsp.capture.tape import Call, Use
+from probe_lsp.numerics.flat import dtype_name, shape_of
 from probe_lsp.numerics.norms import Norms
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Operand

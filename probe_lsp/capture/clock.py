@@ -60,14 +60,14 @@ class Clock:
         )
 
     def has_stepped(self, optimizer: Optimizer) -> bool:
-        return any(each() is optimizer for each in self._stepped)
+        return bool(self._stepped) and any(each() is optimizer for each in self._stepped)
 
     def note_optimizer_step(self, optimizer: Optimizer) -> bool:
         """Return whether that ends the loop's iteration, which it does unless another optimizer has yet to step."""
         self.sees_optimizer_steps = True
         self._witnesses = []
         self._stepped.append(weakref.ref(optimizer))
-        return len(self._models.optimizers()) <= 1 or not self._waiting_parameters()
+        return self._models.has_one_optimizer() or not self._waiting_parameters()
 
     def starts_an_iteration(self, reached: Callable[[], list[Tensor | None]]) -> bool:
         """Whether a backward pass serves only optimizers that have had their turn, as a second critic step does."""

@@ -29,15 +29,10 @@ class DeepSteps:
         self._extra = 0 if self._policy == "never" else DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT
 
     def begin(self, step: int) -> None:
-        self.discard()
+        self.current = None
         if self._extra or is_deep(self._policy, step):
             self._extra = max(0, self._extra - 1)
             self.current = DeepStep()
-
-    def discard(self) -> None:
-        deep, self.current = self.current, None
-        if deep:
-            deep.close()
 
     def finish(self, step: int, faulty: bool) -> None:
         deep = self.current
@@ -49,7 +44,7 @@ class DeepSteps:
                 self._graph_nodes, self._graph = deep.nodes, self._graph + 1
                 self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes]))
             self._recorder.add(Deep(step, self._graph, values, gradients, faulty))
-        self.discard()
+        self.current = None
 
     def flow(self, tensor: Tensor | None) -> tuple[DeepFlow, int | None] | None:
         """The current step's flow so far, and the event that is `tensor`."""

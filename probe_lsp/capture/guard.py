@@ -93,31 +93,50 @@ class Guard:
         roots, loose = self._last_reach
         return [*(each for root in roots for each in root.parameters()), *(each() for each in loose)]
 
+    def passes_at_once(self, backward: Backward, step: int) -> bool:
+        """Check a backward pass without linking the deferred calls. If anything is amiss, `check_backward` must follow."""
+        roots = self._tape.deferred_roots()
+        if roots is None or self.pending or backward.enclosing or backward.keeps_graph or backward.returned is not None:
+            return False
+        check = self._start_backward_check(backward, Reach([], roots, []), step)
+        if not check.norms.is_ready() or not math.isfinite(sum(norms := check.norms.read())):
+            return False
+        self.scaler = None
+        self._note_backward(check, norms, len(backward.losses))
+        self._tape.drop_deferred_with_gradient()
+        return True
+
     def check_backward(self, backward: Backward, reach: Reach, step: int) -> list[Tensor | None]:
         """Return the parameters that are being checked."""
-        others = self._models.optimized_outside(reach.roots) or reach.loose
-        parameters: list[Tensor | None] = [each for root in reach.roots for each in root.parameters()]
-        parameters += others
-        if others:
+        check = self._start_backward_check(backward, reach, step)
+        self.scaler = None
+        check.targets = [self._tape.use(each) for each in backward.losses]
+        check.keeps_graph, check.enclosing = backward.keeps_graph, backward.enclosing
+        check.earlier_buffers = [pair for call in reach.calls if call.snapshot for pair in call.snapshot.contents]
+        self._add(check)
+        return check.parameters
+
+    def _start_backward_check(self, backward: Backward, reach: Reach, step: int) -> ForwardCheck:
+        parameters: list[Tensor | None] = []
+        buffers: list[Tensor | None] = []
+        for root in reach.roots:
+            parameters += root.parameters()
+            buffers += root.buffers()
+        if others := self._models.optimized_outside(reach.roots) or reach.loose:
+            parameters += others
             self._baseline.meet(others)
-        self._last_reach = (reach.roots, [weakref.ref(each) for each in others])
+        self._last_reach = (reach.roots, list(map(weakref.ref, others)))
         if backward.returned is None:
             gradients = [None if each is None else each.grad for each in parameters]
         else:
             gradients = [backward.returned.get(id(each)) for each in parameters]
-        buffers = [each for root in reach.roots for each in root.buffers()]
         scale = internals.loss_scale_of(self.scaler) if self.scaler else None
-        self.scaler = None
         # What is not a scalar is no loss, and may hold a mask's infinities.
         losses = [each if each.numel() == 1 else None for each in backward.losses]
         norms = Norms([*losses, *buffers, *gradients, scale])
-        targets = [self._tape.use(each) for each in backward.losses]
-        check = ForwardCheck(step, norms, targets, reach.calls, reach.roots, len(buffers), backward.place)
-        check.seeds, check.parameters = backward.seeds, parameters
-        check.keeps_graph, check.enclosing = backward.keeps_graph, backward.enclosing
-        check.earlier_buffers = [pair for call in reach.calls if call.snapshot for pair in call.snapshot.contents]
-        self._add(check)
-        return parameters
+        return ForwardCheck(
+            step, norms, [], reach.calls, reach.roots, len(buffers), backward.place, backward.seeds, parameters
+        )
 
     def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
         roots = [call.root] if call.root and call.snapshot and call.snapshot.training else []
@@ -205,7 +224,7 @@ class Guard:
         first_buffer = len(check.targets)
         first_gradient = first_buffer + check.buffer_count
         if check.seeds is not None:
-            self._note_backward(check, norms, first_gradient)
+            self._note_backward(check, norms, first_buffer)
         bad_targets = [position for position in bad if position < first_buffer]
         if self._triage.has_suspect and check.seeds is not None and not bad_targets:
             self._triage.settle_suspect(check)
@@ -242,11 +261,12 @@ class Guard:
         else:
             self._overflow = (check, parameters)
 
-    def _note_backward(self, check: ForwardCheck, norms: list[float], start: int) -> None:
+    def _note_backward(self, check: ForwardCheck, norms: list[float], losses: int) -> None:
+        start = losses + check.buffer_count
         if norms[-1]:
             check.is_scaled, check.loss_scale = True, norms[-1]
             self._loss_scale = norms[-1]
-        self._loss = (self._loss or 0.0) + sum(norms[: len(check.targets)]) / check.loss_scale
+        self._loss = (self._loss or 0.0) + sum(norms[:losses]) / check.loss_scale
         total = sum(norms[start:-1])
         self._gradients_are_safe = total < optimizers.LARGEST_SAFE_GRADIENT
         if self._gradients_are_safe:

@@ -11,6 +11,7 @@ from probe_lsp.options import ENVIRONMENT_VARIABLE, Options, parse_size
 from probe_lsp.trace import layout
 
 _hooks: Hooks | None = None
+_inherited: list[Hooks] = []
 
 
 def is_watching() -> bool:
@@ -53,6 +54,8 @@ def _restart_in_forked_child() -> None:
     if _hooks and _hooks.installed:
         parent = _hooks
         parent.uninstall()
+        # Never freed: it may hold CUDA memory, which a forked child must not touch.
+        _inherited.append(parent)
         _hooks = Hooks(parent.session.options)
         _hooks.session.models.adopt_optimizers_of(parent.session.models)
     else:

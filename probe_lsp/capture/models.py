@@ -37,7 +37,6 @@ class Root:
         self.module = weakref.ref(module, on_death)
         self.name = name
         self.calls = 0
-        self.is_new = True
         self.habits = Habits()
         self.paths: dict[int, str] = {}
         self.parameter_names: list[str] = []
@@ -140,6 +139,9 @@ class Models:
 
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def has_one_optimizer(self) -> bool:
+        return len(self._optimizers) == 1 or len(self.optimizers()) == 1
 
     def optimized_outside(self, roots: list[Root]) -> list[Tensor]:
         """The optimizers' parameters that are in none of these roots."""

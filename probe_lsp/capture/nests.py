@@ -14,6 +14,8 @@ ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, NoneType, slice, type(...), range, torch.dtype, torch.device, torch.Size}
     | {torch.layout, torch.memory_format, torch.Generator, FunctionType, BuiltinFunctionType, MethodType, ModuleType}
 )
+# Arguments that will still be the same when a deferred call is looked at.
+IMMUTABLE_ARGUMENTS = (ATOMS - {torch.Generator}) | {Tensor, torch.nn.Parameter, tuple}
 DEEPEST = 4
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import time
 import traceback
@@ -18,12 +17,13 @@ from torch.optim import Optimizer
 from probe_lsp.capture import skipping
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.clock import Clock
+from probe_lsp.capture.deep import DeepStep
 from probe_lsp.capture.deep_steps import DeepSteps
 from probe_lsp.capture.guard import Backward, Guard
 from probe_lsp.capture.habits import CALLS_TO_LEARN_FROM
 from probe_lsp.capture.investigator import Investigator, Surroundings
 from probe_lsp.capture.models import Models, Root, parameters_of
-from probe_lsp.capture.nests import tensors_in
+from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
@@ -62,6 +62,7 @@ class Session:
         self._gaps: set[str] = set()
         self._step_began = time.monotonic()
         self._has_begun = False
+        self._may_defer = options.on_fault == "continue"
         # Calls without a gradient, such as a teacher's, that may still belong to the first training step.
         self._calls_before_first_backward = 0
 
@@ -92,34 +93,45 @@ class Session:
 
     def enter_call(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any, frame: FrameType) -> Call:
         """An outermost call of a module, a compiled callable or an autograd function."""
-        if self.failed_call:
-            self.failed_call = None
+        self.failed_call = None
+        tape = self.tape
         root = self.models.root(function) if isinstance(function, Module) else None
         is_model = root is None or bool(root.parameter_names)
         if is_model:
             self.before_forward()
         # Only a module without weights is held: it may be a temporary, and the others are too large.
-        call = self.tape.begin(None if root and is_model else function, name, self.sites.place(frame), args, kwargs)
-        self.tape.save_random_state(call)
+        call = tape.open(None if root and is_model else function, name, self.sites.place(frame), args, kwargs)
+        may_defer = (
+            tape.defers
+            and root is not None
+            and root.calls > CALLS_TO_LEARN_FROM[-1]
+            and not root.habits.writes_inputs
+            and call.modes[0]
+            and IMMUTABLE_ARGUMENTS.issuperset(map(type, (*args, *kwargs.values())))
+        )
+        if not may_defer:
+            tape.link(call)
+        tape.save_random_state(call)
         if self.options.on_fault == "pdb":
             call.stop = self.sites.stop(frame)
         if root:
             assert isinstance(function, Module)
             self._enter_root(call, root, function)
+        call.is_deep = self.deep_steps.current is not None and self._wants_deep_call(call, self.deep_steps.current)
         return call
 
     def _enter_root(self, call: Call, root: Root, module: Module) -> None:
         call.root, call.name = root, root.name
-        if root.is_new:
-            root.is_new = False
+        if root.calls == 1:
             self._meet(root)
-        if root.parameter_names and not self.clock.has_trained and self._looks_like_training(root, module):
+        if not self.clock.has_trained and root.parameter_names and self._looks_like_training(root, module):
             self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
             if self.clock.step:
                 self.clock.step = 0
                 self.deep_steps.begin(0)
-        restorable = [each for each in root.buffers() if each is not None] if self.options.on_fault == "skip" else []
-        call.snapshot = root.habits.snapshot(module, call.held, restorable if module.training else [])
+        may_skip = self.options.on_fault == "skip" and module.training
+        restorable = [each for each in root.buffers() if each is not None] if may_skip else []
+        call.snapshot = root.habits.snapshot(module, call.held if call.is_linked else [], restorable)
         call.size += call.snapshot.size
         if root.calls in CALLS_TO_LEARN_FROM and not root.is_stock:
             root.habits.begin_lesson(module)
@@ -142,6 +154,11 @@ class Session:
 
     def leave_call(self, call: Call, result: Any) -> None:
         outputs = tensors_in(result)
+        if not call.is_linked:
+            if any([each.requires_grad for each in outputs]) and not call.ran_backward:  # noqa: C419
+                self.tape.defer(call, outputs)
+                return
+            self.tape.link(call)
         root, module = call.root, call.root and call.root.module()
         if root and module is not None:
             root.habits.end_lesson(module)
@@ -175,17 +192,12 @@ class Session:
                 self._end_step(training=False)
         return is_checked
 
-    def wants_deep_call(self, call: Call) -> bool:
+    def _wants_deep_call(self, call: Call, deep: DeepStep) -> bool:
         """A validation loop inside a deep step is sampled, not recorded whole."""
-        deep = self.deep_steps.current
-        if deep is None or deep.is_full():
-            return False
-        if not call.modes[0] and call.root and call.root.parameter_names:
-            deep.inference_calls += 1
-            deep.is_paused = deep.inference_calls > MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
-        elif call.modes[0]:
-            deep.is_paused = False
-        return not deep.is_paused
+        if call.root and call.root.parameter_names:
+            deep.inference_calls += not call.modes[0]
+            deep.pause(not call.modes[0] and deep.inference_calls > MOST_DEEP_INFERENCE_CALLS_IN_A_STEP)
+        return deep.is_recording
 
     def note_scalar(self, tensor: Tensor, place: Place, is_loss: bool = False) -> None:
         """The program has read a scalar that is NaN or Inf."""
@@ -197,27 +209,32 @@ class Session:
 
     def after_backward(self, backward: Backward) -> None:
         clock, guard = self.clock, self.guard
+        if self.tape.defers and guard.passes_at_once(backward, clock.step):
+            clock.has_backward = True
+            return
+        if backward.enclosing:
+            backward.enclosing.ran_backward = True
+            self.tape.link(backward.enclosing)
         reach = guard.reach_of(backward)
+        # Its calls were dropped after an earlier backward pass, so this program's steps are not that plain.
+        self._may_defer = self._may_defer and bool(reach.calls) and not backward.keeps_graph
         if clock.was_updated_by_hand():
             self._end_step()
         elif clock.starts_an_iteration(reach.parameters):
             self._end_step(keeps_deep_step=True)
         clock.begin_training()
         self.recorder.start()
-        if backward.enclosing:
-            backward.enclosing.ran_backward = True
         clock.note_backward(guard.check_backward(backward, reach, clock.step))
-        self.triage.last_update = (
-            self.triage.last_update if clock.sees_optimizer_steps else (clock.step, backward.place)
-        )
+        if not clock.sees_optimizer_steps:
+            self.triage.last_update = (clock.step, backward.place)
         self.tape.has_new_writes = False
         if self.deep_steps.current:
             self.deep_steps.current.send()
-        # The check may wait only if probe is sure to get its turn before the weights change.
-        if guard.pending and (
-            not clock.sees_optimizer_steps or backward.enclosing or self.options.on_fault != "continue"
-        ):
-            guard.resolve()
+        if guard.pending:
+            self._may_defer = False
+            # The check may wait only if probe is sure to get its turn before the weights change.
+            if not clock.sees_optimizer_steps or backward.enclosing or self.options.on_fault != "continue":
+                guard.resolve()
         if guard.spoiled_pass and self.options.on_fault == "skip":
             skipping.defuse(guard.spoiled_pass, backward.returned, self._baseline)
 
@@ -263,6 +280,8 @@ class Session:
         self._step_began = time.monotonic()
         self.deep_steps.finish(step, faulty or keeps_deep_step)
         self.deep_steps.begin(self.clock.step)
+        is_plain = self._may_defer and self.clock.sees_optimizer_steps and self.models.has_one_optimizer()
+        self.tape.defers = is_plain and not faulty and self.deep_steps.current is None
 
     # The end
 
@@ -276,6 +295,7 @@ class Session:
         )
         bad = next((each for each in tensors if self.tape.maker_of(each) and measure(each).nonfinite), None)
         if self.failed_call:
+            self.tape.link(self.failed_call)
             request = Request(calls=[self.failed_call], ends_in_error=True)
         elif bad is not None:
             request = Request([self.tape.use(bad)])
@@ -302,6 +322,8 @@ class Session:
             if self.clock.has_backward:
                 self._end_step()
 
-
-def is_bad_number(value: Any) -> bool:
-    return type(value) is float and not math.isfinite(value)
+    def release(self) -> None:
+        self.deep_steps.current = None
+        self.guard.pending.clear()
+        self.tape.clear()
+        self.failed_call = None

@@ -71,6 +71,11 @@ class Call:
     random: ambient.RandomStates | None = None
     # Tensors that the call wrote to, with their earlier content where nothing on the tape could make that again.
     undo: list[tuple[Tensor, Tensor]] | None = None
+    # Both are set by linking.
+    uses: list[Use]
+    held: list[Tensor]
+    is_linked = False
+    is_deep = False
     is_outermost_function = False
     has_opaque_arguments = False
     ran_backward = False
@@ -82,20 +87,26 @@ class Call:
     is_due_for_release = False
     size = BYTES_OF_A_CALL
 
-    def __init__(self, function: Callable[..., Any] | None, name: str, place: Place, order: int, step: int) -> None:
-        self.function, self.name, self.place, self.order = function, name, place, order
+    def __init__(
+        self,
+        function: Callable[..., Any] | None,
+        name: str,
+        place: Place,
+        args: Any,
+        kwargs: Any,
+        order: int,
+        step: int,
+    ) -> None:
+        self.function, self.name, self.place, self.args, self.kwargs = function, name, place, args, kwargs
+        self.order = order
         self.step = self.oldest_step = step
-        self.uses: list[Use] = []
-        self.held: list[Tensor] = []
-        self.args: list[Any] = []
-        self.kwargs: dict[str, Any] = {}
         self.modes = ambient.current_modes()
 
     def release(self) -> None:
         self.is_due_for_release = True
         if not self.pinned:
             self.live = False
-            self.uses = self.held = self.args = []
+            self.uses, self.held, self.args = [], [], ()
             self.kwargs = {}
             self.function = self.stop = self.snapshot = self.random = self.undo = None
 
@@ -111,6 +122,11 @@ class Tape:
         self.allowance = LEAST_ALLOWANCE
         self.writes: weakref.WeakKeyDictionary[torch.UntypedStorage, Call] = weakref.WeakKeyDictionary()
         self.has_new_writes = False
+        # Set by the session for the steps in which calls may be deferred.
+        self.defers = False
+        self._deferred: list[tuple[Call, list[Tensor], int]] = []
+        self._deferred_bytes = 0
+        self._has_linked_gradient = False
         self._values: dict[int, Value] = {}
         self._ring: deque[Call] = deque()
         self._ring_bytes = 0
@@ -120,15 +136,53 @@ class Tape:
         values = self._values
         self._on_death: Callable[[Any], object] = lambda value: values.pop(value.key, None)
 
-    def begin(
-        self, function: Callable[..., Any] | None, name: str, place: Place, args: Iterable[Any], kwargs: dict[str, Any]
-    ) -> Call:
+    def open(self, function: Callable[..., Any] | None, name: str, place: Place, args: Any, kwargs: Any) -> Call:
+        """A new call, to be either linked and then finished, or deferred."""
         self._order += 1
-        call = Call(function, name, place, self._order, self._step)
-        call.args = [each if type(each) in ATOMS else self._note(each, call) for each in args]
-        if kwargs:
-            call.kwargs = {key: each if type(each) in ATOMS else self._note(each, call) for key, each in kwargs.items()}
-        return call
+        return Call(function, name, place, args, kwargs, self._order, self._step)
+
+    def link(self, call: Call) -> None:
+        """Put a `Use` in place of each tensor among the call's arguments."""
+        if self._deferred:
+            self._catch_up()
+        if not call.is_linked:
+            call.is_linked, call.uses, call.held = True, [], []
+            call.args = [each if type(each) in ATOMS else self._note(each, call) for each in call.args]
+            call.kwargs = self._note(call.kwargs, call) if call.kwargs else {}
+
+    def defer(self, call: Call, outputs: list[Tensor]) -> None:
+        """Keep a call with its tensors as they are. Linking costs more than all else, and is seldom needed."""
+        size = BYTES_OF_A_CALL
+        for output in outputs:
+            size += output.numel() * 4
+            if output.requires_grad:
+                call.differentiable = True
+        # What was seen before, such as the data set, is alive anyway.
+        for each in call.args:
+            if type(each) is Tensor and id(each) not in self._values:
+                size += each.numel() * 4
+        self._deferred.append((call, outputs, size))
+        self._deferred_bytes += size
+        if self._deferred_bytes > self.allowance:
+            self._catch_up()
+
+    def deferred_roots(self) -> list[Root] | None:
+        """The root modules that were called with a gradient, if every call with one is still deferred."""
+        if not self._deferred or self._has_linked_gradient:
+            return None
+        roots = [call.root for call, _, _ in self._deferred if call.root and call.differentiable]
+        return roots if len(roots) < 2 else list(dict.fromkeys(roots))
+
+    def drop_deferred_with_gradient(self) -> None:
+        self._deferred = [entry for entry in self._deferred if not entry[0].differentiable]
+
+    def _catch_up(self) -> None:
+        deferred, self._deferred, self._deferred_bytes = self._deferred, [], 0
+        with internals.functions_unobserved():
+            for call, outputs, _ in deferred:
+                call.differentiable = False
+                self.link(call)
+                self.finish(call, outputs)
 
     def save_random_state(self, call: Call) -> None:
         call.random = ambient.torch_random_states()
@@ -160,13 +214,17 @@ class Tape:
                 self.has_new_writes = True
                 call.differentiable = call.differentiable or not target.is_leaf
         self._choose_what_to_hold(call)
-        if not call.differentiable:
+        if call.differentiable:
+            self._has_linked_gradient = True
+        else:
             self._ring.append(call)
             self._ring_bytes += call.size
             while self._ring_bytes > self.allowance and self._ring:
                 self._evict()
 
     def use(self, tensor: Tensor) -> Use:
+        if self._deferred:
+            self._catch_up()
         value = self._values.get(id(tensor))
         # A sum of losses that is never detached would otherwise chain every step to the next.
         if value is None or (value.call and value.call.oldest_step < self._step - STEPS_KEPT):
@@ -184,15 +242,21 @@ class Tape:
         )
 
     def maker_of(self, tensor: Tensor) -> Call | None:
+        if self._deferred:
+            self._catch_up()
         value = self._values.get(id(tensor))
         return value.call if value is not None and value.call is not None and value.call.live else None
 
     def forget(self, tensor: Tensor) -> None:
+        self._catch_up()
         self._values.pop(id(tensor), None)
 
     def next_step(self) -> None:
+        # A batch may have been prepared a step ahead.
+        self._deferred = [entry for entry in self._deferred if entry[0].step == self._step]
+        self._deferred_bytes = sum([entry[2] for entry in self._deferred])
         self._step += 1
-        self._undo_bytes = 0
+        self._undo_bytes, self._has_linked_gradient = 0, False
         while self._ring and self._ring[0].step <= self._step - STEPS_KEPT:
             self._evict()
 
@@ -204,6 +268,7 @@ class Tape:
             call.release()
         self._values.clear()
         self._ring.clear()
+        self._deferred.clear()
         self.writes.clear()
         self._ring_bytes = 0
 

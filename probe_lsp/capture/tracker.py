@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from probe_lsp.analysis import operators
 from probe_lsp.analysis.evidence import Argument, Event, Kind
 from probe_lsp.analysis.reasons import ROUNDS_TO_ZERO_BELOW
-from probe_lsp.capture.deep import dtype_name, shape_of
 from probe_lsp.capture.fence import Fence, Refusal
 from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.sites import Place, Sites, Stop
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import dtype_name, shape_of
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Operand, Phase
 

@@ -194,7 +194,8 @@ class Triage:
         if not check.is_fresh or type(optimizer).__module__.startswith("torch."):
             return None
         step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
-        call = Call(MethodType(step, optimizer), "step", check.place, 0, 0)
+        call = Call(MethodType(step, optimizer), "step", check.place, (), {}, 0, 0)
+        call.uses = []
         spoiled = [*bad, *self._baseline.gone_bad([value for _, _, value in state])]
         return Request(calls=[call], victims=lambda: bad[:1], spoiled=spoiled, phase="update")
 

@@ -10,6 +10,32 @@ import torch
 from probe_lsp.numerics import torch_internals as internals
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_COMMON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPE_NAMES = {each: str(each).removeprefix("torch.") for each in vars(torch).values() if type(each) is torch.dtype}
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return _DTYPE_NAMES.get(tensor.dtype, "unknown")
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def is_readable_as_it_is(tensor: torch.Tensor) -> bool:
+    """Whether it is a contiguous run of a common float type, which spares it `flatten`'s many questions."""
+    try:
+        return (
+            type(tensor) in PLAIN_TYPES
+            and tensor.dtype in _COMMON_DTYPES
+            and tensor.is_contiguous()
+            and tensor.data_ptr() > 0
+            and (not tensor.storage_offset() or holds_data(tensor))
+            and not tensor.is_neg()
+        )
+    except RuntimeError:
+        # It has no strides or no storage.
+        return False
 
 
 class Flat(NamedTuple):

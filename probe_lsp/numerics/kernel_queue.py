@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -26,9 +27,11 @@ _LEAST_BLOCKS_FOR_A_PROGRAM = 8
 def kernel_runs_on(device: torch.device) -> bool:
     """Triton may be missing, or lack the C compiler that it needs; plain torch then does the work."""
     try:
-        queue = KernelQueue(device)
-        queue.add(torch.ones(2, dtype=torch.float32, device=device))
-        return bool(queue.read()[0, 2] == 2)
+        # Triton's notices about its own defaults are not the program's business.
+        with warnings.catch_warnings(action="ignore"):
+            queue = KernelQueue(device)
+            queue.add(torch.ones(2, dtype=torch.float32, device=device))
+            return bool(queue.read()[0, 2] == 2)
     except Exception:
         return False
 

@@ -1,4 +1,4 @@
-"""The sums from which statistics follow, by torch calls: a fast route for the CPU, and one for any device."""
+"""The sums from which statistics follow, and the route to them that works on any device."""
 
 from __future__ import annotations
 
@@ -13,12 +13,8 @@ from probe_lsp.trace.stats import Stats
 Moments = Sequence[float]
 NO_ELEMENTS: Moments = (math.inf, -math.inf, 0.0, 0.0, 0, 0, 0, 0)
 
-# Small enough to stay in the cache between passes, and to bound what a conversion allocates.
-_CPU_CHUNK = 1 << 20
+# Bounds what the conversion to float64 allocates.
 _DEVICE_CHUNK = 1 << 22
-# Outside these, squares overflow or lose digits in float32.
-_SAFE_PEAKS = (1e-15, 1e15)
-_NEEDS_DOUBLE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
 def to_stats(moments: Moments, elements: int, repeat: int = 1, implicit_zeros: int = 0) -> Stats:
@@ -39,31 +35,12 @@ def combine(parts: Sequence[Moments]) -> Moments:
     return (min(lows), max(highs), sum(totals), math.hypot(*norms), *map(sum, counts))
 
 
-def cpu_moments(values: torch.Tensor) -> Moments:
-    count = values.numel()
-    if count > _CPU_CHUNK:
-        return combine([cpu_moments(chunk) for chunk in values.split(_CPU_CHUNK)])  # type: ignore[no-untyped-call]
-    if not count:
-        return NO_ELEMENTS
-    if values.dtype is not torch.float32:
-        values = values.to(torch.float64 if values.dtype in _NEEDS_DOUBLE else torch.float32)
-    extremes = values.aminmax()
-    low, high = extremes[0].item(), extremes[1].item()
-    if low == high == 0:
-        return (0.0, 0.0, 0.0, 0.0, 0, 0, 0, count)
-    # A NaN fails this test too.
-    if not _SAFE_PEAKS[0] < max(-low, high) < _SAFE_PEAKS[1]:
-        return _exact_moments(values).tolist()
-    zero = count - values.count_nonzero().item() if low <= 0 <= high else 0
-    return (low, high, values.sum().item(), math.sqrt(values.dot(values).item()), 0, 0, 0, zero)
-
-
 def device_moments(values: torch.Tensor) -> list[torch.Tensor]:
     """Moments of each chunk, left on the device; nothing here waits for it."""
-    return [_exact_moments(chunk) for chunk in values.split(_DEVICE_CHUNK) if chunk.numel()]  # type: ignore[no-untyped-call]
+    return [exact_moments(chunk) for chunk in torch.split(values, _DEVICE_CHUNK) if chunk.numel()]
 
 
-def _exact_moments(values: torch.Tensor) -> torch.Tensor:
+def exact_moments(values: torch.Tensor) -> torch.Tensor:
     wide = values.to(torch.float32 if values.is_mps else torch.float64)
     finite = wide.nan_to_num(0.0, 0.0, 0.0)
     low = wide.nan_to_num(math.inf, math.inf, math.inf).amin()

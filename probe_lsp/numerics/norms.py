@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import is_readable_as_it_is
 from probe_lsp.numerics.kernel_queue import KernelQueue, kernel_runs_on
-from probe_lsp.numerics.statistics import StatsBatch, is_kernel_ready
+from probe_lsp.numerics.on_cpu import cpu_norm
+from probe_lsp.numerics.statistics import StatsBatch
 from probe_lsp.trace.stats import Stats
 
 
@@ -32,9 +34,9 @@ class Norms:
         for position, tensor in enumerate(tensors):
             if tensor is None:
                 continue
-            if is_kernel_ready(tensor):
+            if is_readable_as_it_is(tensor):
                 if tensor.is_cpu:
-                    norm = _cpu_norm(tensor)
+                    norm = cpu_norm(tensor) if tensor.dim() else tensor.item()
                     # Infinite or NaN may only mean that the squares overflowed.
                     if norm - norm == 0:
                         self._norms[position] = norm
@@ -57,7 +59,7 @@ class Norms:
             for tensor in others:
                 self._batch.add(tensor)
             self._batch.send()
-        self._on_device = bool(on_gpu) or not all(tensor.is_cpu for tensor in others)
+        self._on_device = bool(on_gpu or (others and not all(tensor.is_cpu for tensor in others)))
 
     def is_ready(self) -> bool:
         """Whether `read` is known not to wait for a device."""
@@ -79,18 +81,6 @@ class Norms:
                 self._norms[position] = _norm_from(stats, is_scalar)
         self._queue, self._batch, self._on_device = None, None, False
         return self._norms
-
-
-def _cpu_norm(tensor: torch.Tensor) -> float:
-    if not tensor.dim():
-        return tensor.item()
-    if not tensor.data_ptr():
-        return 0.0
-    if tensor.dtype is torch.float32:
-        # BLAS is more than twice as fast as torch's own norm.
-        flat = tensor.view(-1)
-        return math.sqrt(flat.dot(flat).item())
-    return float(torch.linalg.vector_norm(tensor).item())
 
 
 def _norm_from(stats: Stats, is_scalar: bool) -> float:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.flat import PLAIN_TYPES, Flat, flatten
+from probe_lsp.numerics.flat import Flat, flatten, is_readable_as_it_is
 from probe_lsp.numerics.kernel_queue import DTYPE_CODES, KernelQueue, kernel_runs_on
-from probe_lsp.numerics.moments import combine, cpu_moments, device_moments, to_stats
+from probe_lsp.numerics.moments import combine, device_moments, to_stats
+from probe_lsp.numerics.on_cpu import cpu_moments
 from probe_lsp.trace.stats import UNMEASURED, Stats
 
 # Dtypes that pack several numbers in a byte, or are no numbers at all.
@@ -23,16 +24,6 @@ def measure(tensor: torch.Tensor) -> Stats:
     with internals.unobserved():
         batch.add(tensor)
     return batch.read()[0]
-
-
-def is_kernel_ready(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's memory can be read as it is, which spares the common case `flatten`'s questions."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.dtype in DTYPE_CODES
-        and internals.is_ordinary(tensor)
-        and tensor.is_contiguous()
-    )
 
 
 class StatsBatch:
@@ -53,7 +44,10 @@ class StatsBatch:
     def add(self, tensor: torch.Tensor) -> int:
         """Return the tensor's row. Call it `unobserved`."""
         row = len(self._rows)
-        if tensor.is_cuda and is_kernel_ready(tensor):
+        if is_readable_as_it_is(tensor):
+            if tensor.is_cpu:
+                self._rows.append(to_stats(cpu_moments(tensor), tensor.numel()))
+                return row
             flat: Flat | None = Flat(tensor)
         else:
             flat = None if tensor.dtype in _OPAQUE_DTYPES else flatten(tensor)

@@ -32,7 +32,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     """How often the tensor was written in place; 0 for inference tensors, which do not count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:
@@ -166,6 +169,7 @@ _OBSERVERS = _key_set(
     "AutocastCUDA",
     "AutogradFunctionality",
     "AutogradOther",
+    "AutogradNestedTensor",
     "ADInplaceOrView",
 )
 
@@ -221,6 +225,11 @@ def is_tracing() -> bool:
         or torch.compiler._is_compiling_flag
         or (_dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
     )
+
+
+def is_plain_eager() -> bool:
+    """Whether calls are the program's own: not traced, and not made by a backward pass."""
+    return graph_task_id() == -1 and not is_tracing()
 
 
 def is_capturing_cuda_graph() -> bool:
