@@ -11,15 +11,14 @@ import torch
 from workloads import wait_for_device
 
 from probe_lsp.numerics.norms import Norms
+from probe_lsp.numerics.on_cpu import load_kernel
 from probe_lsp.numerics.statistics import StatsBatch
-from probe_lsp.numerics.torch_internals import unobserved
 
 
-def all_statistics(tensors):
-    batch = StatsBatch(most_waiting_bytes=sys.maxsize)
-    with unobserved():
-        for tensor in tensors:
-            batch.add(tensor)
+def all_statistics(tensors, cpu_kernel=None):
+    batch = StatsBatch(sys.maxsize, cpu_kernel)
+    for tensor in tensors:
+        batch.add(tensor)
     return batch.read()
 
 
@@ -49,6 +48,8 @@ def main(device="cpu"):
         "4 by torch calls": four_by_torch,
         "copy (bytes read)": copies,
     }
+    if device == "cpu" and load_kernel():
+        routes["8 by Numba"] = lambda tensors: all_statistics(tensors, load_kernel())
     large = 1 << (26 if device == "cuda" else 21)
     print(f"{'GB/s':30}" + "".join(f"{name:>20}" for name in routes))
     for dtype in (torch.float32, torch.bfloat16):

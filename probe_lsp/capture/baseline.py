@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -17,8 +16,9 @@ class Baseline:
         self._bad_from_birth: dict[int, weakref.ref[Tensor]] = {}
         self._seen: set[int] = set()
         self.blamed_buffers: dict[str, str] = {}
-        self._cause: str | None = None
-        self._spoiled_weight: weakref.ref[Tensor] | None = None
+        self.cause: str | None = None
+        self.cause_step = 0
+        self._witness: weakref.ref[Tensor] | None = None
 
     def meet(self, tensors: Iterable[Tensor | None]) -> None:
         """Measure the tensors that are new."""
@@ -41,30 +41,25 @@ class Baseline:
         bad = (tensors[position] for position in nonfinite_positions(Norms(tensors).read()))
         return [each for each in bad if each is not None and not self.was_born_bad(each)]
 
-    def note_cause(self, finding: str | None, spoiled: Tensor | None = None) -> None:
-        """This finding's values were on their way to the weights, or have reached `spoiled`."""
-        self._cause, self._spoiled_weight = finding, None if spoiled is None else weakref.ref(spoiled)
+    def note_cause(self, finding: str | None, step: int) -> None:
+        """This finding's values have reached the weights, or were on their way."""
+        self.cause, self.cause_step = finding, step
 
-    def open_cause(self) -> str | None:
-        return self._cause
-
-    def review_cause(self, parameters: list[Tensor | None]) -> None:
+    def review_cause(self, step: int, parameters: Callable[[], list[Tensor | None]]) -> None:
         """After a sound backward pass: forget the last fault if it has left the weights alone."""
-        if self._cause:
-            self.cause_of_spoiled_weights(parameters)
+        if self.cause and step > self.cause_step and not self.spoiled_weights(parameters()):
+            self.cause = None
 
-    def cause_of_spoiled_weights(self, parameters: list[Tensor | None]) -> tuple[str | None, list[Tensor]]:
-        """The finding that the weights have been bad since, and the weights that have gone bad."""
-        witness = self._spoiled_weight and self._spoiled_weight()
-        if witness is not None and self._cause and not math.isfinite(Norms([witness]).read()[0]):
-            return self._cause, [witness]
+    def spoiled_weights(self, parameters: list[Tensor | None]) -> list[Tensor]:
+        """Once the cause is known, one weight that is still bad is evidence enough."""
+        witness = self._witness() if self._witness and self.cause else None
+        if witness is not None and any(each is witness for each in parameters) and self.gone_bad([witness]):
+            return [witness]
         bad = self.gone_bad(parameters)
-        self._spoiled_weight = weakref.ref(bad[0]) if bad else None
-        if not bad:
-            self._cause = None
-        return self._cause, bad
+        self._witness = weakref.ref(bad[0]) if bad else None
+        return bad
 
     def forget_tensors(self) -> None:
         self._bad_from_birth.clear()
         self._seen.clear()
-        self._spoiled_weight = None
+        self._witness = None

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from probe_lsp.capture.camouflage import hide_frames
-from probe_lsp.capture.functions import Functions
+from probe_lsp.capture.functions import Functions, Scope
 from probe_lsp.capture.gate import Function, Gate
 from probe_lsp.capture.patches import Patches, intercept
 from probe_lsp.capture.tape import Call
@@ -81,12 +81,13 @@ class CallHooks:
         outer = gate.enclosing
         call = self._enter(outer, callee, name, args, kwargs, frame)
         if call is None:
-            return function(*all_args, **kwargs)
+            return gate.unwatched(function, all_args, kwargs)
         is_deep = outer is not None or call.is_deep
         looks_inside = is_deep and invoke is not None and _can_look_inside(callee)
-        enclosing_module = functions.module
+        scope = functions.scope
         if is_deep and invoke:
-            functions.module = (call.root and call.root.paths.get(id(callee))) or enclosing_module or name
+            path = (call.root and call.root.paths.get(id(callee))) or scope.module or name
+            functions.scope = Scope(path, frame, scope)
         inputs = gate.safely(functions.before_opaque, args, kwargs, frame) if is_deep and not looks_inside else None
         was_on = not looks_inside and gate.suspend()
         gate.enclosing, gate.passing = call, not looks_inside or not gate.is_open
@@ -98,7 +99,7 @@ class CallHooks:
             session.failed_call = call
             raise
         finally:
-            gate.enclosing, gate.passing, functions.module = outer, not gate.is_open, enclosing_module
+            gate.enclosing, gate.passing, functions.scope = outer, not gate.is_open, scope
             gate.resume(was_on)
         if outer is None:
             gate.safely(session.leave_call, call, result)

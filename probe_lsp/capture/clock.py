@@ -30,6 +30,7 @@ class Clock:
         self.step = 0
         self.has_trained = False
         self.has_backward = False
+        self._has_iterated = False
         # False for hand-written updates, and for optimizer steps that torch.compile has swallowed.
         self.sees_optimizer_steps = False
         self._stepped: list[weakref.ref[Optimizer]] = []
@@ -39,7 +40,7 @@ class Clock:
         """A resumed run goes on from its optimizer's own count."""
         if not self.has_trained:
             self.has_trained = True
-            states = [next(iter(optimizer.state.values()), {}) for optimizer in self._models.optimizers()]
+            states: list[object] = [next(iter(optimizer.state.values()), {}) for optimizer in self._models.optimizers()]
             counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
             done = max((int(count) for count in counts if isinstance(count, int | Tensor)), default=0)
             self.step = max(0, done - after_first_step)
@@ -59,15 +60,19 @@ class Clock:
             for witness, version in self._witnesses
         )
 
+    def is_plain_loop(self) -> bool:
+        return self.sees_optimizer_steps and self._models.has_one_optimizer()
+
     def has_stepped(self, optimizer: Optimizer) -> bool:
         return bool(self._stepped) and any(each() is optimizer for each in self._stepped)
 
+    def note_optimizer_hook(self) -> None:
+        self.sees_optimizer_steps, self._witnesses = True, []
+
     def note_optimizer_step(self, optimizer: Optimizer) -> bool:
         """Return whether that ends the loop's iteration, which it does unless another optimizer has yet to step."""
-        self.sees_optimizer_steps = True
-        self._witnesses = []
         self._stepped.append(weakref.ref(optimizer))
-        return self._models.has_one_optimizer() or not self._waiting_parameters()
+        return (self._models.has_one_optimizer() and self._has_iterated) or not self._waiting_parameters()
 
     def starts_an_iteration(self, reached: Callable[[], list[Tensor | None]]) -> bool:
         """Whether a backward pass serves only optimizers that have had their turn, as a second critic step does."""
@@ -75,6 +80,7 @@ class Clock:
 
     def advance(self) -> None:
         self.step += 1
+        self._has_iterated = self.has_trained
         self.has_backward = False
         self._stepped, self._witnesses = [], []
 
@@ -83,6 +89,12 @@ class Clock:
 
     def _waiting_parameters(self) -> set[int]:
         optimizers = self._models.optimizers()
+        if not self._has_iterated:
+            optimizers += [each for each in self._models.idle_optimizers() if not _has_been_used(each)]
         served = set(map(id, parameters_of(filter(self.has_stepped, optimizers))))
         owned = (set(map(id, parameters_of([each]))) for each in optimizers if not self.has_stepped(each))
         return {parameter for parameters in owned if served.isdisjoint(parameters) for parameter in parameters}
+
+
+def _has_been_used(optimizer: Optimizer) -> bool:
+    return bool(optimizer.state) or any(each.grad is not None for each in parameters_of([optimizer]))

@@ -13,6 +13,7 @@ from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.capture.nests import is_plain_data
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import dtype_name, shape_of
+from probe_lsp.numerics.on_cpu import Kernel
 from probe_lsp.numerics.statistics import StatsBatch
 from probe_lsp.numerics.torch_internals import version_of
 from probe_lsp.trace.stats import UNMEASURED, Stats
@@ -27,14 +28,12 @@ Inputs = list[int | float]
 
 
 class DeepStep:
-    """Call its methods `unobserved`."""
-
-    def __init__(self) -> None:
+    def __init__(self, cpu_kernel: Kernel | None) -> None:
         self.nodes: list[Node] = []
         self.is_recording = True
         self.inference_calls = 0
         self.failure: Exception | None = None
-        self._batch = StatsBatch(_most_waiting_bytes())
+        self._batch = StatsBatch(_most_waiting_bytes(), cpu_kernel)
         self._value_rows: list[int] = []
         self._gradient_rows: dict[int, int] = {}
         self._node_of: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
@@ -161,15 +160,14 @@ class _GradientHook:
         try:
             gradient = gradients[self._output]
             if gradient is not None and not internals.is_tracing() and not internals.is_capturing_cuda_graph():
-                with internals.unobserved():
-                    step.add_gradient(self._node, gradient)
+                step.add_gradient(self._node, gradient)
         except Exception as error:
             step.failure = error
 
 
 def _most_waiting_bytes() -> int:
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-    return max(1 << 20, int(peak * SHARE_OF_MEMORY_FOR_WAITING))
+    return max(2 << 20, int(peak * SHARE_OF_MEMORY_FOR_WAITING))
 
 
 def _shows_the_same_values(tensor: Tensor, other: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import chain
 
+import torch
 from torch import Tensor
 
 from probe_lsp.analysis.deep_flow import DeepFlow
@@ -11,6 +12,7 @@ from probe_lsp.capture.clock import is_deep
 from probe_lsp.capture.deep import DeepStep, Node
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.sites import Sites
+from probe_lsp.numerics.on_cpu import load_kernel
 from probe_lsp.trace.records import Deep, Graph, GraphNode
 from probe_lsp.trace.stats import Packed
 
@@ -32,7 +34,9 @@ class DeepSteps:
         self.current = None
         if self._extra or is_deep(self._policy, step):
             self._extra = max(0, self._extra - 1)
-            self.current = DeepStep()
+            # The kernel's memory and loading time pay only when every step is deep, and on the CPU.
+            wants_kernel = self._policy == "always" and not torch.cuda.is_initialized()
+            self.current = DeepStep(load_kernel() if wants_kernel else None)
 
     def finish(self, step: int, faulty: bool) -> None:
         deep = self.current

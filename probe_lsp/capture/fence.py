@@ -52,8 +52,8 @@ class Fence:
             # Autograd numbers its nodes per thread, and those numbers lead back to the forward calls.
             exits.enter_context(torch.autograd.set_multithreading_enabled(False))
             exits.enter_context(torch.autograd.set_detect_anomaly(False))
-            exits.enter_context(redirect_stdout(_MutedHere(sys.stdout)))  # type: ignore[type-var]
-            exits.enter_context(redirect_stderr(_MutedHere(sys.stderr)))  # type: ignore[type-var]
+            exits.enter_context(redirect_stdout(_MutedHere(sys.stdout)))
+            exits.enter_context(redirect_stderr(_MutedHere(sys.stderr)))
             self._exits = exits.pop_all()
         return self
 

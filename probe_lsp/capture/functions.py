@@ -16,7 +16,6 @@ from probe_lsp.capture.session import Session
 from probe_lsp.capture.sites import Place
 from probe_lsp.capture.tape import Call
 from probe_lsp.capture.traits import Role, Traits, written_tensors
-from probe_lsp.numerics import torch_internals as internals
 
 _SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 _FINITENESS_TESTS = ("isnan", "isinf", "isfinite")
@@ -34,13 +33,22 @@ class Pending:
         self.inputs: Inputs | None = None
 
 
+class Scope:
+    """A module call that is running in a deep step."""
+
+    __slots__ = ("caller", "module", "outer", "place")
+
+    def __init__(self, module: str, caller: FrameType | None, outer: Scope | None) -> None:
+        self.module, self.caller, self.outer = module, caller, outer
+        self.place: Place | None = None
+
+
 class Functions:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._tape, self._sites, self._deep_steps = session.tape, session.sites, session.deep_steps
         self._keeps_frames = session.options.on_fault == "pdb"
-        # The path of the innermost module that is running in a deep step.
-        self.module = ""
+        self.scope = Scope("", None, None)
         # Set whenever an outermost call does more than move values.
         self.computed = False
 
@@ -149,13 +157,11 @@ class Functions:
         if deep is None:
             return
         if pending is not None and pending.inputs is not None:
-            with internals.unobserved():
-                deep.add(traits.name, self._site(frame, place), self.module, pending.inputs, pending.written)
+            deep.add(traits.name, self._site(frame, place), self.scope.module, pending.inputs, pending.written)
         elif traits.role is Role.COMPUTES and not (args and result is args[0]) and (outputs := tensors_in(result)):
             site, moves = self._site(frame, place), traits.only_moves
-            with internals.unobserved():
-                inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, self.module, moves)
-                deep.add(traits.name, site, self.module, inputs, outputs, args[0] if moves and args else None)
+            inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, self.scope.module, moves)
+            deep.add(traits.name, site, self.scope.module, inputs, outputs, args[0] if moves and args else None)
 
     def before_opaque(self, args: Any, kwargs: Any, frame: FrameType) -> Inputs | None:
         """For a call that a deep step takes as a whole, such as a compiled one."""
@@ -164,16 +170,14 @@ class Functions:
     def after_opaque(self, name: str, inputs: Inputs, frame: FrameType, result: Any) -> None:
         if deep := self._deep_step():
             outputs = [each for each in tensors_in(result) if not isinstance(each, Parameter)]
-            with internals.unobserved():
-                deep.add(name, self._site(frame), self.module, inputs, outputs, is_opaque=True)
+            deep.add(name, self._site(frame), self.scope.module, inputs, outputs, is_opaque=True)
 
     def _inputs_before_write(self, args: list[Any], frame: FrameType) -> Inputs | None:
         deep = self._deep_step()
         if deep is None:
             return None
-        with internals.unobserved():
-            inputs = deep.inputs(args, self._site(frame), self.module)
-            deep.before_write()
+        inputs = deep.inputs(args, self._site(frame), self.scope.module)
+        deep.before_write()
         return inputs
 
     def _deep_step(self) -> DeepStep | None:
@@ -181,8 +185,16 @@ class Functions:
         return deep if deep is not None and deep.is_recording else None
 
     def _site(self, frame: FrameType, place: Place | None = None) -> int:
-        place = place or self._sites.place(frame)
+        place = place or self._place_in(self.scope, frame)
         return (place.site or self._sites.site(place)).id
+
+    def _place_in(self, scope: Scope, frame: FrameType) -> Place:
+        """The stack is walked only up to the module's own call, whose place is found once."""
+        place = self._sites.place(frame, scope.caller)
+        if place.user or scope.caller is None or scope.outer is None:
+            return place
+        scope.place = scope.place or self._place_in(scope.outer, scope.caller)
+        return self._sites.within(scope.place, place)
 
 
 def _is_bad(value: Any) -> bool:

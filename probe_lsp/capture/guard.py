@@ -84,17 +84,27 @@ class Guard:
         roots = list({id(call.root): call.root for call in (*calls, backward.enclosing) if call and call.root}.values())
         used = (use.value() for call in calls for use in call.uses if use.requires_grad)
         loose = {id(each): each for each in used if each is not None and each.is_leaf}
+        reach = Reach(calls, roots, list(loose.values()))
+        if idle := self._models.idle_optimizers():
+            # What a compiled function reaches shows only in the gradients.
+            with_gradients = (each for each in parameters_of(idle[-1:]) if each.grad is not None)
+            for optimizer in self._models.idle_owners_of(
+                reach.parameters() or (with_gradients if backward.enclosing or calls else ())
+            ):
+                self._models.engage(optimizer)
         if loose and self._models.optimizers():
             # The gradient of an input changes no weight.
-            loose = {id(each): each for each in parameters_of(self._models.optimizers()) if id(each) in loose}
-        return Reach(calls, roots, list(loose.values()))
+            return reach._replace(
+                loose=[each for each in parameters_of(self._models.optimizers()) if id(each) in loose]
+            )
+        return reach
 
     def trained_parameters(self) -> list[Tensor | None]:
         roots, loose = self._last_reach
         return [*(each for root in roots for each in root.parameters()), *(each() for each in loose)]
 
     def passes_at_once(self, backward: Backward, step: int) -> bool:
-        """Check a backward pass without linking the deferred calls. If anything is amiss, `check_backward` must follow."""
+        """Check a backward pass without linking the deferred calls. On False, `check_backward` must follow."""
         roots = self._tape.deferred_roots()
         if roots is None or self.pending or backward.enclosing or backward.keeps_graph or backward.returned is not None:
             return False
@@ -175,8 +185,7 @@ class Guard:
             self.resolve(wait=gradients)
 
     def check_weights_at_exit(self) -> None:
-        cause, bad = self._baseline.cause_of_spoiled_weights(self.trained_parameters())
-        if bad and not cause:
+        if not self._baseline.cause and (bad := self._baseline.spoiled_weights(self.trained_parameters())):
             self._triage.unseen_update(bad)
 
     def escalate_overflow(self) -> None:
@@ -271,7 +280,7 @@ class Guard:
         self._gradients_are_safe = total < optimizers.LARGEST_SAFE_GRADIENT
         if self._gradients_are_safe:
             self._scaler_watch.note_sound_pass(max(norms[start:-1], default=0.0))
-            self._baseline.review_cause(check.parameters)
+            self._baseline.review_cause(check.step, lambda: check.parameters + self._models.parameters())
         for root in check.roots:
             if count := len(root.parameter_names):
                 self._gradient_norms[root.parameter_set] = norms[start : start + count]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.jit import ScriptModule
 from torch.nn import Module
 
 from probe_lsp.capture import ambient
@@ -71,14 +72,14 @@ class Habits:
                 self._generators.append(generator)
         modules = dict(root.named_modules())
         for path, old, versions in before:
-            if path in modules:
+            if path in modules and not isinstance(modules[path], ScriptModule):
                 new, new_versions = _state(modules[path]), _versions(modules[path])
                 self._rebound |= {(path, name) for name in old if new.get(name, _MISSING) is not old[name]}
                 self._written |= {(path, name) for name in versions if new_versions.get(name) != versions[name]}
 
 
 def _state(module: Module) -> dict[str, Any]:
-    return module.__dict__ | internals.own_buffers(module)
+    return module.__dict__ | dict(internals.own_buffers(module).items())
 
 
 def _versions(module: Module) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -54,16 +55,20 @@ class Root:
     def buffers(self) -> list[Tensor | None]:
         return [holder.get(key) for holder, key in self._buffer_slots]
 
+    def clear(self) -> None:
+        """Let go of a dead module's tensors: calls on the tape may still refer to this root."""
+        self.parameter_names, self._parameter_slots, self.buffer_names, self._buffer_slots = [], [], [], []
+
     def scan(self, outer: Module, prefix: str) -> list[tuple[str, Module]]:
         modules = list(internals.wrapped_module(outer).named_modules(prefix=prefix))
         modules = [(path.replace("_orig_mod.", "").removesuffix("._orig_mod"), module) for path, module in modules]
         self.paths = {id(module): path or self.name for path, module in modules}
         parameters = _distinct_slots(modules, internals.own_parameters)
         buffers = _distinct_slots(modules, internals.own_buffers)
-        buffers = {name: slot for name, slot in buffers.items() if slot[0][slot[1]].is_floating_point()}
+        buffers = {name: slot for name, slot in buffers.items() if slot[0][slot[1]].dtype.is_floating_point}
         self.parameter_names, self._parameter_slots = list(parameters), list(parameters.values())
         self.buffer_names, self._buffer_slots = list(buffers), list(buffers.values())
-        tensors = [each for each in self.parameters() if each is not None]
+        tensors = [each for each in self.parameters() if each is not None and not is_lazy(each)]
         self.parameter_bytes = sum(each.numel() * each.element_size() for each in tensors if type(each) in PLAIN_TYPES)
         packages = {kind.__module__ for kind in {type(outer), *(type(module) for _, module in modules)}}
         self.is_stock = all(package.startswith("torch.nn.") for package in packages)
@@ -91,6 +96,7 @@ class Models:
         self._sites, self._define = sites, define
         self.roots: dict[int, Root] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._idle: list[weakref.ref[Optimizer]] = []
         self._parents = WeakIdKeyDictionary()
         self._definitions = WeakIdKeyDictionary()
         self._parameter_sets: dict[tuple[str, ...], int] = {}
@@ -103,7 +109,7 @@ class Models:
         if root is None:
             inner, roots = internals.wrapped_module(module), self.roots
             root = self.roots[key] = Root(
-                module, self._path_of(inner) or type(inner).__name__, lambda _: roots.pop(key, 0)
+                module, self._path_of(inner) or type(inner).__name__, lambda _: roots.pop(key).clear()
             )
         root.calls += 1
         if root.calls <= 2 or not root.calls % CALLS_BETWEEN_SCANS:
@@ -125,8 +131,8 @@ class Models:
         return None
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        if not any(each is optimizer for each in self.optimizers()):
-            self._optimizers = [*map(weakref.ref, self.optimizers()), weakref.ref(optimizer)]
+        if not any(each is optimizer for each in (*self.optimizers(), *self.idle_optimizers())):
+            self._idle = [*map(weakref.ref, self.idle_optimizers()), weakref.ref(optimizer)]
         self._uncovered.clear()
 
     def adopt_existing_optimizers(self) -> None:
@@ -135,10 +141,27 @@ class Models:
                 self.note_optimizer(each)
 
     def adopt_optimizers_of(self, other: Models) -> None:
-        self._optimizers = list(other._optimizers)
+        self._idle = [*other._optimizers, *other._idle]
 
     def optimizers(self) -> list[Optimizer]:
+        """Those that have stepped, or whose parameters a backward pass has reached."""
         return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def idle_optimizers(self) -> list[Optimizer]:
+        """The others: not needed yet, or left over from an earlier cell of a notebook."""
+        return [optimizer for reference in self._idle if (optimizer := reference()) is not None]
+
+    def idle_owners_of(self, parameters: Iterable[Tensor | None]) -> list[Optimizer]:
+        ids = set(map(id, parameters)) if self._idle else set()
+        return [each for each in self.idle_optimizers() if not ids.isdisjoint(map(id, parameters_of([each])))]
+
+    def engage(self, optimizer: Optimizer) -> None:
+        for reference in self._optimizers:
+            if reference() is optimizer:
+                return
+        self._idle = [weakref.ref(each) for each in self.idle_optimizers() if each is not optimizer]
+        self._optimizers = [*map(weakref.ref, self.optimizers()), weakref.ref(optimizer)]
+        self._uncovered.clear()
 
     def has_one_optimizer(self) -> bool:
         return len(self._optimizers) == 1 or len(self.optimizers()) == 1
@@ -162,6 +185,9 @@ class Models:
                 for name, tensor in zip(names, tensors, strict=True):
                     if tensor is not None:
                         yield name, names is root.parameter_names, tensor
+
+    def parameters(self) -> list[Tensor | None]:
+        return [each for root in list(self.roots.values()) for each in root.parameters()]
 
     def name_of(self, tensor: Tensor) -> str:
         shape = f"of shape [{', '.join(map(str, tensor.shape))}]"

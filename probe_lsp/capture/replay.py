@@ -176,10 +176,10 @@ class Replay:
         latest = [self._tape.last_write_to(tensor) for tensor in tensors if tensor is not None]
         writes: dict[int, Call] = {}
         for call in latest:
-            while call is not None and call.live and call.undo and call.order not in writes:
+            while call is not None and call.live and call.order not in writes:
                 writes[call.order] = call
                 call = next((use.write for use in call.uses if use.write), None)
-        return list(writes.values())
+        return list(writes.values()) if any(call.undo for call in writes.values()) else []
 
     def _keep_batch(self, calls: list[Call]) -> None:
         outer_calls = [call for call in calls if not call.is_outermost_function] or calls
@@ -229,7 +229,7 @@ class Replay:
         self._results[call.order] = tensors_in(result)
 
     def _callable(self, call: Call) -> Callable[..., Any]:
-        function = call.function or (call.root and call.root.module())
+        function = call.function or (call.root.module() if call.root else None)
         if function is None:
             raise Refusal(f"{call.name} no longer exists")
         return internals.wrapped_module(function) if isinstance(function, Module) else function
@@ -330,7 +330,7 @@ class Replay:
         """A reentrant checkpoint hides its parameters from `autograd.grad`, so this needs a real backward pass."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             raise Refusal("a backward pass through a reentrant checkpoint would wake the gradient reducer")
-        known = [tensor for _, is_parameter, tensor in self._models.named_tensors() if is_parameter]
+        known = [each for each in self._models.parameters() if each is not None]
         leaves = list(
             {id(each): each for each in (*leaves, *known, *parameters_of(self._models.optimizers()))}.values()
         )

@@ -150,7 +150,7 @@ class Session:
     def _looks_like_training(self, root: Root, module: Module) -> bool:
         if not torch.is_grad_enabled():
             return False
-        return bool(self.models.optimizers()) if root.calls > 1 or not module.training else True
+        return (root.calls == 1 and module.training) or bool(self.models.idle_owners_of(root.parameters()))
 
     def leave_call(self, call: Call, result: Any) -> None:
         outputs = tensors_in(result)
@@ -159,7 +159,7 @@ class Session:
                 self.tape.defer(call, outputs)
                 return
             self.tape.link(call)
-        root, module = call.root, call.root and call.root.module()
+        root, module = call.root, call.root.module() if call.root else None
         if root and module is not None:
             root.habits.end_lesson(module)
             for tensor, use in zip(call.held, call.uses, strict=True):
@@ -186,7 +186,7 @@ class Session:
         if is_checked:
             self.guard.check_outputs(call, checked, self.clock.step)
         if is_model and outputs and not self.clock.has_trained:
-            if self._calls_before_first_backward and self.models.optimizers():
+            if self._calls_before_first_backward and self.models.idle_optimizers():
                 self._calls_before_first_backward -= 1
             else:
                 self._end_step(training=False)
@@ -218,10 +218,9 @@ class Session:
         reach = guard.reach_of(backward)
         # Its calls were dropped after an earlier backward pass, so this program's steps are not that plain.
         self._may_defer = self._may_defer and bool(reach.calls) and not backward.keeps_graph
-        if clock.was_updated_by_hand():
-            self._end_step()
-        elif clock.starts_an_iteration(reach.parameters):
-            self._end_step(keeps_deep_step=True)
+        is_late_boundary = clock.was_updated_by_hand() or clock.starts_an_iteration(reach.parameters)
+        if is_late_boundary:
+            self._end_step(is_late=True)
         clock.begin_training()
         self.recorder.start()
         clock.note_backward(guard.check_backward(backward, reach, clock.step))
@@ -237,13 +236,17 @@ class Session:
                 guard.resolve()
         if guard.spoiled_pass and self.options.on_fault == "skip":
             skipping.defuse(guard.spoiled_pass, backward.returned, self._baseline)
+        if is_late_boundary:
+            self._turn_deep_step(clock.step)
 
     # Update
 
     def before_optimizer_step(self, optimizer: Optimizer, under_scaler: bool) -> None:
         """Called again after a closure, which holds the backward pass."""
         if self.clock.has_stepped(optimizer):
-            self._end_step(keeps_deep_step=True)
+            self._end_step()
+        self.models.engage(optimizer)
+        self.clock.note_optimizer_hook()
         self.guard.resolve()
         if self.tape.has_new_writes and self.clock.has_backward:
             self.tape.has_new_writes = False
@@ -258,6 +261,9 @@ class Session:
         self, optimizer: Optimizer, frame: FrameType, can_repeat: bool, skipped: bool = False
     ) -> None:
         clock = self.clock
+        if skipped:
+            self.models.engage(optimizer)
+            clock.note_optimizer_hook()
         self.guard.resolve()
         clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
@@ -269,19 +275,22 @@ class Session:
         if clock.note_optimizer_step(optimizer):
             self._end_step(skipped=skipped or (self.options.on_fault == "skip" and bool(self.guard.spoiled_pass)))
 
-    def _end_step(self, training: bool = True, skipped: bool = False, keeps_deep_step: bool = False) -> None:
-        """`keeps_deep_step` is for a boundary that is found late, when the next step's calls are already recorded."""
-        if self.deep_steps.current:
-            self.guard.resolve()
-        step, faulty = self.clock.step, self.guard.saw_fault or self.triage.has_suspect
-        self.recorder.add(self.guard.finish_step(step, training, skipped))
+    def _end_step(self, training: bool = True, skipped: bool = False, is_late: bool = False) -> None:
+        """A boundary `is_late` when the next step's forward and backward passes have already run."""
+        if not is_late:
+            self._turn_deep_step(self.clock.step)
+        is_calm = not (self.guard.saw_fault or self.triage.has_suspect or self.deep_steps.current)
+        self.recorder.add(self.guard.finish_step(self.clock.step, training, skipped))
         self.clock.advance()
         self.tape.next_step()
+        self.tape.defers = is_calm and self._may_defer and self.clock.is_plain_loop()
         self._step_began = time.monotonic()
-        self.deep_steps.finish(step, faulty or keeps_deep_step)
-        self.deep_steps.begin(self.clock.step)
-        is_plain = self._may_defer and self.clock.sees_optimizer_steps and self.models.has_one_optimizer()
-        self.tape.defers = is_plain and not faulty and self.deep_steps.current is None
+
+    def _turn_deep_step(self, step: int) -> None:
+        if self.deep_steps.current:
+            self.guard.resolve()
+            self.deep_steps.finish(step, faulty=self.guard.saw_fault or self.triage.has_suspect)
+        self.deep_steps.begin(step + 1)
 
     # The end
 

@@ -14,7 +14,7 @@ from probe_lsp.numerics.norms import Norms, nonfinite_positions
 
 
 def defuse(check: Check, returned: dict[int, Tensor | None] | None, baseline: Baseline) -> None:
-    """Undo what the pass did to the buffers, and zero its gradients in case no optimizer step follows that probe sees."""
+    """Undo what the pass did to the buffers, and zero its gradients, for an update that probe cannot drop."""
     if not isinstance(check, ForwardCheck):
         return
     with torch.no_grad():

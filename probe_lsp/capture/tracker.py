@@ -55,7 +55,7 @@ class _Memory:
 
 class Tracker(internals.DispatchMode):
     def __init__(self, sites: Sites, fence: Fence, deadline: float, keeps_frames: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._sites, self._fence, self._deadline, self._keeps_frames = sites, fence, deadline, keeps_frames
         self.events: list[Event] = []
         self.saved_inputs: dict[int, list[Tensor]] = {}

@@ -48,8 +48,8 @@ _NAMES = {
         rename_""",
     Role.READS: "item tolist __float__ __format__ __repr__ __bool__",
     Role.IMPORTS: "tensor as_tensor asarray new_tensor frombuffer from_file",
-    Role.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__
-        __ior__ __ixor__ __ilshift__ __irshift__""",
+    Role.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
+        __iand__ __ior__ __ixor__ __ilshift__ __irshift__""",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _RANDOM = re.compile(

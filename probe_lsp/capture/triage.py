@@ -61,10 +61,10 @@ class Triage:
         if scaler and scaler.first_step_of_streak is not None:
             fault.step = scaler.first_step_of_streak
         verdict = self._investigator.examine(fault, request)
-        if scaler and verdict.explanation and not scaler.has_collapsed(check.loss_scale):
-            if fault.sink is None or verdict.explanation.is_overflow:
-                self._investigator.dismiss(verdict)
-                return False
+        is_overflow = verdict.explanation and (fault.sink is None or verdict.explanation.is_overflow)
+        if scaler and is_overflow and not scaler.has_collapsed(check.loss_scale):
+            self._investigator.dismiss(verdict)
+            return False
         return self._publish(verdict, check, reaches_weights=True) is not None
 
     def bad_buffers(self, check: ForwardCheck) -> bool:
@@ -134,7 +134,7 @@ class Triage:
         return self._investigator.publish(verdict) is not None
 
     def settle_suspect(self, sound_pass: ForwardCheck | None = None) -> None:
-        """If the same forward pass gave a sound loss, the scalar was only logged; if not, it was a loss that was dropped."""
+        """The scalar was only logged if its forward pass gave a sound loss; otherwise it was a dropped loss."""
         if self._suspect:
             (verdict, orders), self._suspect = self._suspect, None
             if sound_pass and not orders.isdisjoint(call.order for call in sound_pass.calls):
@@ -144,10 +144,7 @@ class Triage:
 
     def crash(self, error: BaseException, step: int, place: Place, request: Request) -> None:
         """The program is dying of an error that speaks of NaN, such as a distribution's check of its arguments."""
-        parameters: list[Tensor | None] = [
-            each for _, is_parameter, each in self._models.named_tensors() if is_parameter
-        ]
-        if self._follows_from_bad_weights(parameters, step):
+        if self._follows_from_bad_weights(self._models.parameters(), step):
             return
         fault = Fault("crash", step, rank_and_world_size()[0], name=type(error).__name__, site=self._sites.site(place))
         verdict = self._investigator.examine(fault, request)
@@ -159,14 +156,14 @@ class Triage:
         if not positions:
             return False
         bad = [check.tensors[position] for position in positions]
-        if cause := self._baseline.open_cause():
+        if cause := self._baseline.cause:
             self._investigator.repeat(cause, check.step)
             return True
         fault = Fault("weight", check.step, rank_and_world_size()[0], operand_of(bad[0]), others=len(bad) - 1)
         fault.name, request = self._models.name_of(bad[0]), None
         write = check.writes[positions[0]] if check.writes else None
         place = write.place if write else check.place
-        fault.site = place and self._sites.site(place)
+        fault.site = self._sites.site(place) if place else None
         if check.optimizer:
             request = self._describe_optimizer_step(fault, check, bad)
         elif write:
@@ -179,7 +176,7 @@ class Triage:
         else:
             fault.obstacle = "probe did not see the call that wrote to it"
         fault.module = fault.name.rpartition(".")[0] or None
-        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, request)), bad[0])
+        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, request)), check.step)
         return True
 
     def _describe_optimizer_step(self, fault: Fault, check: UpdateCheck, bad: list[Tensor]) -> Request | None:
@@ -200,9 +197,9 @@ class Triage:
         return Request(calls=[call], victims=lambda: bad[:1], spoiled=spoiled, phase="update")
 
     def _follows_from_bad_weights(self, parameters: list[Tensor | None], step: int) -> bool:
-        cause, bad = self._baseline.cause_of_spoiled_weights(parameters)
-        if bad and cause:
-            self._investigator.repeat(cause, step)
+        bad = self._baseline.spoiled_weights(parameters)
+        if bad and self._baseline.cause:
+            self._investigator.repeat(self._baseline.cause, step)
         elif bad:
             self.unseen_update(bad)
         return bool(bad)
@@ -212,9 +209,9 @@ class Triage:
         fault = Fault(
             "weight", step, rank_and_world_size()[0], operand_of(bad[0]), self._models.name_of(bad[0]), len(bad) - 1
         )
-        fault.site = place and self._sites.site(place)
+        fault.site = self._sites.site(place) if place else None
         fault.obstacle = "probe did not see the call that wrote to it"
-        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), bad[0])
+        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), step)
 
     def _fault(self, symptom: Symptom, check: ForwardCheck, tensor: Tensor | None, name: str | None = None) -> Fault:
         calls = [call for call in check.calls if call.root and call.root.parameter_names] or check.calls
@@ -243,13 +240,25 @@ class Triage:
         origin = verdict.explanation and verdict.explanation.origin
         event = None if origin is None else verdict.fault.events[origin]
         finding = self._baseline.blamed_buffers.get(event.op) if event and event.kind == "buffer" else None
+        if event and event.kind == "parameter" and verdict.outcome and origin is not None:
+            # Another model's weights, as when a spoiled generator feeds its critic.
+            if self._follows_from_bad_weights([verdict.outcome.stored_tensors.get(origin)], check.step):
+                return self._baseline.cause
+        elif (
+            verdict.explanation
+            and not event
+            and verdict.fault.symptom == "gradient"
+            and check.step <= self._baseline.cause_step + 1
+        ):
+            # The last fault's gradients, which the program has not cleared.
+            finding = self._baseline.cause
         if finding:
             self._investigator.repeat(finding, check.step)
         else:
             finding = self._investigator.publish(verdict)
         self._baseline.blamed_buffers |= dict.fromkeys(self._spoiled_buffers(check), finding or "")
         if reaches_weights:
-            self._baseline.note_cause(finding)
+            self._baseline.note_cause(finding, check.step)
         return finding
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,11 +21,9 @@ BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
 def run(program: list[str], dump_directory: str, options: Options) -> NoReturn:
     command = _command(program)
     run_path = layout.new_run_path(dump_directory)
-    try:
+    # The program matters more than its trace; the hook says so when it cannot write either.
+    with suppress(TraceError):
         layout.create_run(run_path)
-    except TraceError:
-        # The program matters more than its trace; the hook says so when it cannot write either.
-        pass
     os.environ[ENVIRONMENT_VARIABLE] = options._replace(run=str(run_path), leader_pid=os.getpid()).to_json()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_DIRECTORY), os.environ.get("PYTHONPATH")]))
     # Python ignores these two at start-up, and exec would pass that on to a program that does not expect it.

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from probe_lsp.numerics import torch_internals as internals
 
@@ -19,7 +20,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(tensor.shape)
+    return () if tensor.is_nested or (type(tensor) is not torch.Tensor and is_lazy(tensor)) else tuple(tensor.shape)
 
 
 def is_readable_as_it_is(tensor: torch.Tensor) -> bool:
@@ -29,6 +30,7 @@ def is_readable_as_it_is(tensor: torch.Tensor) -> bool:
             type(tensor) in PLAIN_TYPES
             and tensor.dtype in _COMMON_DTYPES
             and tensor.is_contiguous()
+            and not tensor.is_nested
             and tensor.data_ptr() > 0
             and (not tensor.storage_offset() or holds_data(tensor))
             and not tensor.is_neg()
@@ -49,7 +51,7 @@ class Flat(NamedTuple):
 def flatten(tensor: torch.Tensor) -> Flat | None:
     """None for a tensor without readable data. A complex number counts as two. Call it `unobserved`."""
     if type(tensor) not in PLAIN_TYPES:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if is_lazy(tensor):
             return None
         if internals.is_wrapper_subclass(tensor):
             inner = internals.inner_tensor(tensor)

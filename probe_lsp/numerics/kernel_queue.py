@@ -28,7 +28,7 @@ def kernel_runs_on(device: torch.device) -> bool:
     """Triton may be missing, or lack the C compiler that it needs; plain torch then does the work."""
     try:
         # Triton's notices about its own defaults are not the program's business.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), internals.unobserved():
             queue = KernelQueue(device)
             queue.add(torch.ones(2, dtype=torch.float32, device=device))
             return bool(queue.read()[0, 2] == 2)

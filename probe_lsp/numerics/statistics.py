@@ -5,88 +5,89 @@ from __future__ import annotations
 import torch
 
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.flat import Flat, flatten, is_readable_as_it_is
+from probe_lsp.numerics.flat import flatten, holds_data, is_readable_as_it_is
 from probe_lsp.numerics.kernel_queue import DTYPE_CODES, KernelQueue, kernel_runs_on
 from probe_lsp.numerics.moments import combine, device_moments, to_stats
-from probe_lsp.numerics.on_cpu import cpu_moments
+from probe_lsp.numerics.on_cpu import Kernel, cpu_moments, scan_float32
 from probe_lsp.trace.stats import UNMEASURED, Stats
 
 # Dtypes that pack several numbers in a byte, or are no numbers at all.
 _OPAQUE_DTYPES = frozenset(
     dtype for name, dtype in vars(torch).items() if name.startswith(("bits", "float4")) and type(dtype) is torch.dtype
 )
-_DEFAULT_WAITING_BYTES = 64 << 20
+_Counts = tuple[int, int, int]
+# A larger CPU tensor is measured at once, while it is in the cache. Smaller ones wait, so that the code is.
+_LARGEST_WAITING_ON_CPU = 1 << 17
 
 
 def measure(tensor: torch.Tensor) -> Stats:
     """Statistics of one tensor, now."""
     batch = StatsBatch()
-    with internals.unobserved():
+    with internals.functions_unobserved():
         batch.add(tensor)
     return batch.read()[0]
 
 
 class StatsBatch:
-    """CPU tensors are measured as they are added. Others never make the caller wait before `read`.
+    """Tensors wait to be measured together, so `launch` must be called before one of them is written to.
 
-    CUDA tensors wait for a shared launch, so `launch` must be called before one of them is written to.
+    Nothing waits for a device before `read`.
     """
 
-    def __init__(self, most_waiting_bytes: int = _DEFAULT_WAITING_BYTES) -> None:
+    def __init__(self, most_waiting_bytes: int = 64 << 20, cpu_kernel: Kernel | None = None) -> None:
+        self._cpu_kernel = cpu_kernel
         self._most_waiting_bytes = most_waiting_bytes
         self._waiting_bytes = 0
         self._rows: list[Stats] = []
+        self._waiting_on_cpu: list[tuple[int, torch.Tensor, _Counts]] = []
         self._queues: dict[tuple[int, int], KernelQueue] = {}
         # Rows that are still on a device: where each will come from, and what `to_stats` needs for it.
-        self._queued: list[tuple[int, KernelQueue, int, tuple[int, int, int]]] = []
-        self._computed: list[tuple[int, list[torch.Tensor], tuple[int, int, int]]] = []
+        self._queued: list[tuple[int, KernelQueue, int, _Counts]] = []
+        self._computed: list[tuple[int, list[torch.Tensor], _Counts]] = []
 
     def add(self, tensor: torch.Tensor) -> int:
-        """Return the tensor's row. Call it `unobserved`."""
+        """Return the tensor's row."""
         row = len(self._rows)
-        if is_readable_as_it_is(tensor):
-            if tensor.is_cpu:
-                self._rows.append(to_stats(cpu_moments(tensor), tensor.numel()))
-                return row
-            flat: Flat | None = Flat(tensor)
-        else:
-            flat = None if tensor.dtype in _OPAQUE_DTYPES else flatten(tensor)
-        if flat is None:
-            self._rows.append(UNMEASURED)
-            return row
-        values = flat.values
-        counts = (values.numel(), flat.repeat, flat.implicit_zeros)
-        if values.is_cpu:
-            self._rows.append(to_stats(cpu_moments(values), *counts))
-            return row
         self._rows.append(UNMEASURED)
-        if values.dtype.itemsize == 1 and values.is_cuda:
-            values = values.to(torch.bfloat16)
-        queue = self._queue_for(values) if values.is_cuda and values.dtype in DTYPE_CODES else None
-        if queue is None:
-            self._computed.append((row, device_moments(values.view(-1)), counts))
-            return row
-        self._queued.append((row, queue, queue.add(values), counts))
-        self._waiting_bytes += values.nbytes
-        if self._waiting_bytes > self._most_waiting_bytes:
-            self.launch()
+        if is_readable_as_it_is(tensor):
+            kernel = self._cpu_kernel
+            if kernel and tensor.is_cpu and tensor.dtype is torch.float32 and (moments := scan_float32(tensor, kernel)):
+                self._rows[row] = to_stats(moments, tensor.numel())
+            else:
+                self._enqueue(row, tensor, (tensor.numel(), 1, 0))
+        elif tensor.dtype not in _OPAQUE_DTYPES:
+            with internals.unobserved():
+                if flat := flatten(tensor):
+                    values = flat.values
+                    if values.is_cuda and values.dtype.itemsize == 1:
+                        values = values.to(torch.bfloat16)
+                    self._enqueue(row, values, (values.numel(), flat.repeat, flat.implicit_zeros))
         return row
 
     def launch(self) -> None:
-        """Call it `unobserved`."""
-        self._waiting_bytes = 0
-        for queue in self._queues.values():
-            queue.launch()
+        if not self._waiting_on_cpu and not self._queues:
+            return
+        waiting, self._waiting_on_cpu, self._waiting_bytes = self._waiting_on_cpu, [], 0
+        with internals.unobserved():
+            for row, values, counts in waiting:
+                # It may have been resized or freed meanwhile.
+                if values.numel() == counts[0] and holds_data(values) and values.is_contiguous():
+                    self._rows[row] = to_stats(cpu_moments(values, self._cpu_kernel), *counts)
+            for queue in self._queues.values():
+                queue.launch()
 
     def send(self) -> None:
-        """Start the read-back without waiting for it."""
-        with internals.unobserved():
-            for queue in self._queues.values():
-                queue.send()
+        """Measure what is waiting, and start the read-back without waiting for it."""
+        self.launch()
+        if self._queues:
+            with internals.unobserved():
+                for queue in self._queues.values():
+                    queue.send()
 
     def read(self) -> list[Stats]:
-        if self._queued or self._computed:
+        if self._waiting_on_cpu or self._queued:
             self.send()
+        if self._queued or self._computed:
             with internals.unobserved():
                 results = {queue: queue.read().tolist() for queue in self._queues.values()}
                 for row, queue, position, counts in self._queued:
@@ -95,6 +96,19 @@ class StatsBatch:
                     self._rows[row] = to_stats(combine([chunk.tolist() for chunk in chunks]), *counts)
             self._queued, self._computed = [], []
         return self._rows
+
+    def _enqueue(self, row: int, values: torch.Tensor, counts: _Counts) -> None:
+        if values.is_cpu:
+            self._waiting_on_cpu.append((row, values, counts))
+        elif values.is_cuda and values.dtype in DTYPE_CODES and (queue := self._queue_for(values)):
+            self._queued.append((row, queue, queue.add(values), counts))
+        else:
+            with internals.unobserved():
+                self._computed.append((row, device_moments(values.flatten()), counts))
+            return
+        self._waiting_bytes += values.nbytes
+        if self._waiting_bytes > self._most_waiting_bytes or (counts[0] > _LARGEST_WAITING_ON_CPU and values.is_cpu):
+            self.launch()
 
     def _queue_for(self, values: torch.Tensor) -> KernelQueue | None:
         index = values.get_device()

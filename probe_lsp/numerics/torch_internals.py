@@ -20,7 +20,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
-foreach_norm: Callable[[list[torch.Tensor]], list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 
@@ -51,7 +50,7 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 def inner_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     """The data behind a DTensor or a jagged tensor on this rank."""
     inner = getattr(tensor, "__dict__", {})
-    return inner.get("_values", getattr(tensor, "_local_tensor", None))  # type: ignore[no-any-return]
+    return inner.get("_values", getattr(tensor, "_local_tensor", None))
 
 
 def take_post_accumulate_hooks(tensor: torch.Tensor) -> Callable[[], None]:
@@ -117,36 +116,44 @@ functions_observed: Callable[[], Any] = _C._EnableTorchFunction
 
 
 def insert_function_mode(mode: object) -> None:
-    """Put a mode under the user's, which they pop blindly, but over `torch.device`'s, which must be lowest."""
+    """Put a mode under the user's, which they pop blindly, but over the default device's, which must be lowest."""
     if not _function_modes():
         _push_function_mode(mode)
         return
-    with function_modes_suspended():
-        _push_function_mode(mode)
+    stack = _replace_function_modes([])
+    # `set_default_device` enters its context, which sets this attribute; `with torch.device(...)` only pushes one.
+    position = isinstance(stack[0], DeviceContext) and hasattr(stack[0], "old_device")
+    _replace_function_modes([*stack[:position], mode, *stack[position:]])
 
 
 def remove_function_mode(mode: object) -> bool:
-    if _function_modes() == 1 and _function_mode_at(0) is mode:
+    count = _function_modes()
+    if count == 1 and _function_mode_at(0) is mode:
         _pop_function_mode()
         return True
-    stack = [_pop_function_mode() for _ in range(_function_modes())]
-    for each in reversed(stack):
-        if each is not mode:
-            _push_function_mode(each)
-    return any(each is mode for each in stack)
+    if not count:
+        return False
+    stack = _replace_function_modes([])
+    _replace_function_modes([each for each in stack if each is not mode])
+    return _function_modes() < count
 
 
 @contextmanager
 def function_modes_suspended() -> Iterator[None]:
-    """Take every function mode off the stack but `torch.device`'s, which decides where new tensors go."""
-    taken = []
-    while _function_modes() and not isinstance(_function_mode_at(_function_modes() - 1), DeviceContext):
-        taken.append(_pop_function_mode())
+    """Take every function mode off the stack but those that decide on which device new tensors go."""
+    stack = _replace_function_modes([])
+    _replace_function_modes([each for each in stack if isinstance(each, DeviceContext)])
     try:
         yield
     finally:
-        for mode in reversed(taken):
-            _push_function_mode(mode)
+        _replace_function_modes(stack)
+
+
+def _replace_function_modes(modes: list[object]) -> list[object]:
+    old = [_pop_function_mode() for _ in range(_function_modes())]
+    for mode in modes:
+        _push_function_mode(mode)
+    return old[::-1]
 
 
 # Dispatch

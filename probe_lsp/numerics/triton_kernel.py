@@ -10,7 +10,7 @@ _POINTER, _COUNT, _DTYPE, _OUTPUT, _FIRST_PROGRAM, _SHARE = (tl.constexpr(column
 
 
 @triton.jit
-def _add_to(output, low, high, total, squares, zeros):  # type: ignore[no-untyped-def]
+def _add_to(output, low, high, total, squares, zeros):
     tl.atomic_min(output, low.to(tl.float64), sem="relaxed")
     tl.atomic_max(output + 1, high.to(tl.float64), sem="relaxed")
     tl.atomic_add(output + 2, total.to(tl.float64), sem="relaxed")
@@ -19,7 +19,7 @@ def _add_to(output, low, high, total, squares, zeros):  # type: ignore[no-untype
 
 
 @triton.jit
-def _scan_exactly(values, start, end, output):  # type: ignore[no-untyped-def]
+def _scan_exactly(values, start, end, output):
     """Any values, at any alignment, in float64."""
     LANES: tl.constexpr = 512
     low = tl.full([LANES], float("inf"), tl.float32)
@@ -52,7 +52,7 @@ def _scan_exactly(values, start, end, output):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _scan(values, aligned, start, end, output, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _scan(values, aligned, start, end, output, BLOCK: tl.constexpr):
     """Whole blocks of ordinary numbers in float32, at the speed of memory; whatever is left, exactly."""
     whole_end = start + (end - start) // BLOCK * BLOCK
     if aligned & (whole_end > start):
@@ -83,7 +83,7 @@ def _scan(values, aligned, start, end, output, BLOCK: tl.constexpr):  # type: ig
 
 
 @triton.jit(do_not_specialize=["tensors"])
-def scan_tensors(table, tensors, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def scan_tensors(table, tensors, BLOCK: tl.constexpr):
     """Each program scans its share of one tensor, and adds to that tensor's min, max, sum, squares and counts."""
     program = tl.program_id(0)
     first, last = 0, tensors

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -35,6 +36,7 @@ class Stats(NamedTuple):
         return max(abs(self.min), abs(self.max))
 
 
+_SMALLEST_FLOAT32 = 2.0**-126
 COLUMNS = len(Stats._fields)
 UNMEASURED = Stats(*[math.nan] * COLUMNS)
 
@@ -47,8 +49,10 @@ class Packed(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, numbers: Sequence[float]) -> Packed:
-        wide = any(x and not 1.2e-38 < abs(x) < 3.4e38 and math.isfinite(x) for x in numbers)
-        return cls(wide, struct.pack(f"<{len(numbers)}{'d' if wide else 'f'}", *numbers))
+        with suppress(OverflowError):
+            if not any(map(_SMALLEST_FLOAT32.__gt__, filter(None, map(abs, numbers)))):
+                return cls(False, struct.pack(f"<{len(numbers)}f", *numbers))
+        return cls(True, struct.pack(f"<{len(numbers)}d", *numbers))
 
     def numbers(self) -> tuple[float, ...]:
         width, code = (8, "d") if self.wide else (4, "f")

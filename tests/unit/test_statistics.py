@@ -11,6 +11,7 @@ import torch
 from probe_lsp.numerics.kernel_queue import KernelQueue, kernel_runs_on
 from probe_lsp.numerics.moments import combine, device_moments, to_stats
 from probe_lsp.numerics.norms import Norms
+from probe_lsp.numerics.on_cpu import load_kernel
 from probe_lsp.numerics.statistics import StatsBatch, measure
 from probe_lsp.numerics.torch_internals import unobserved
 
@@ -170,6 +171,18 @@ def test_norms_are_finite_exactly_when_the_tensor_is(device):
     assert all(map(math.isnan, norms[10:]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [2, 13, 8193, 1_300_000])
+@pytest.mark.parametrize("scale", [1, 0, 1e-30, 1e30])
+@pytest.mark.parametrize("special", [(), (NAN,), (-INF,)])
+def test_the_cpu_kernel(dtype, size, scale, special):
+    tensor = sample(size, dtype, special=special) * scale
+    assert load_kernel()
+    batch = StatsBatch(cpu_kernel=load_kernel())
+    batch.add(tensor)
+    assert_right(batch.read()[0], tensor)
+
+
 @pytest.mark.parametrize("special", [(), (NAN, INF, -INF)])
 def test_the_route_for_other_devices(special):
     tensor = sample(5_000_000, torch.bfloat16, special=special)
@@ -214,8 +227,7 @@ def test_adding_to_a_batch_never_waits_for_the_device():
     batch = StatsBatch(most_waiting_bytes=100_000)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with unobserved():
-            rows = [batch.add(tensor) for tensor in tensors]
+        rows = [batch.add(tensor) for tensor in tensors]
         batch.send()
     finally:
         torch.cuda.set_sync_debug_mode("default")
