@@ -103,7 +103,7 @@ class DeepFlow:
             self._sites.get(node.site),
             node.module or None,
             arguments=arguments,
-            is_opaque=node.op.startswith(OPAQUE),
+            is_opaque=node.op.startswith((OPAQUE, PARAMETER)),
         )
 
     def _operand(self, row: int) -> Operand:

@@ -1,4 +1,4 @@
-"""The state that a call depends on without being given it: random generators, grad mode and autocast."""
+"""The state that a call depends on without being given it: random generators, grad mode, autocast, the default device."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ HOST_GENERATORS = (random, np.random)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 RandomStates = list[tuple[Any, Any]]
-# Grad mode, inference mode, and the dtype of each device type under autocast.
-Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]
+# Grad mode, inference mode, the dtype of each device type under autocast, and the default devices.
+Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...], tuple[object, ...]]
 
 
 def torch_random_states() -> RandomStates:
@@ -66,15 +66,18 @@ def current_modes() -> Modes:
     if internals.is_any_autocast_enabled():
         enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         autocasts = tuple([(device, torch.get_autocast_dtype(device)) for device in enabled])
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts, internals.device_modes()
 
 
 @contextmanager
 def modes_set_to(modes: Modes) -> Iterator[None]:
-    grad, inference, autocasts = modes
+    grad, inference, autocasts, devices = modes
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(inference))
         stack.enter_context(torch.set_grad_enabled(grad))
+        # Autograd numbers its nodes per thread, and those numbers lead back to the forward calls.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(internals.function_modes_set_to(devices))
         dtypes = dict(autocasts)
         for device in {"cpu", *dtypes, *filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)}:
             # Without the cache, which the program's own autocast region may still be using.

@@ -25,7 +25,6 @@ class BackwardHook:
     def install(self, patches: Patches) -> None:
         patches.intercept(*internals.BACKWARD_ENGINE, self._on_backward)
 
-    @internals.transparent_to_compile
     def _on_backward(self, original: Function, args: Any, kwargs: Any) -> Any:
         gate, stores_gradients = self._gate, kwargs.get("accumulate_grad")
         # A reentrant checkpoint starts a backward pass inside another.

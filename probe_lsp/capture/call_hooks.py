@@ -18,7 +18,7 @@ from probe_lsp.capture.gate import Function, Gate
 from probe_lsp.capture.patches import Patches, intercept
 from probe_lsp.capture.tape import Call
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.torch_internals import never_compiled, transparent_to_compile
+from probe_lsp.numerics.torch_internals import never_compiled
 
 # In evaluation these take a fused path, unless a function mode is on.
 _FAST_PATH_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
@@ -38,7 +38,6 @@ class CallHooks:
         """As `intercept`, with a shorter way for the inner modules of a guarded step."""
         gate, investigator = self._gate, self._session.investigator
 
-        @transparent_to_compile
         def __call__(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(module, *args, **kwargs)
@@ -61,19 +60,16 @@ class CallHooks:
             return compiled
         return intercept(compiled, self._on_compiled_call)
 
-    @transparent_to_compile
     def _on_compiled_call(self, original: Function, args: Any, kwargs: Any) -> Any:
         if self._gate.passing:
             return original(*args, **kwargs)
         return self._call(None, original, getattr(original, "__name__", "compiled"), args, kwargs, sys._getframe(2))
 
-    @transparent_to_compile
     def _on_apply(self, original: Any, args: Any, kwargs: Any) -> Any:
         if self._gate.passing:
             return original(*args, **kwargs)
         return self._call(None, original.__get__(None, args[0]), "apply", args[1:], kwargs, sys._getframe(2))
 
-    @transparent_to_compile
     def _call(self, invoke: Function | None, callee: Any, name: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """`invoke` is torch's own `Module.__call__` if the callee is a module."""
         gate, session, functions = self._gate, self._session, self._functions

@@ -45,9 +45,9 @@ class Clock:
             done = max((int(count) for count in counts if isinstance(count, int | Tensor)), default=0)
             self.step = max(0, done - after_first_step)
 
-    def note_backward(self, parameters: list[Tensor | None]) -> None:
+    def note_backward(self, parameters: list[Tensor | None], is_enclosed: bool) -> None:
         self.has_backward = True
-        if not self.sees_optimizer_steps:
+        if is_enclosed or not self.sees_optimizer_steps:
             trained = [each for each in parameters if each is not None and each.grad is not None]
             self._witnesses = [(weakref.ref(each), internals.version_of(each)) for each in trained[:1] + trained[-1:]]
 

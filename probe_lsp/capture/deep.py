@@ -32,6 +32,8 @@ class DeepStep:
         self.nodes: list[Node] = []
         self.is_recording = True
         self.inference_calls = 0
+        # The guard vouches for the weights, unless it sees only this rank's shard of them.
+        self.measures_parameters = False
         self.failure: Exception | None = None
         self._batch = StatsBatch(_most_waiting_bytes(), cpu_kernel)
         self._value_rows: list[int] = []
@@ -133,7 +135,12 @@ class DeepStep:
         version, index = version_of(tensor), len(self.nodes)
         edges: tuple[int, ...] = ()
         op, row = PARAMETER, _NOT_MEASURED
-        if type(tensor) is not torch.nn.Parameter:
+        if type(tensor) is torch.nn.Parameter:
+            if self.measures_parameters:
+                row = self._batch.add(tensor)
+                # Its memory is freed as soon as its module returns.
+                self._batch.launch()
+        else:
             op = DATA
             is_written = version and internals.is_ordinary(tensor)
             if is_written and (writer := self._last_write.get(tensor.untyped_storage().data_ptr())) is not None:

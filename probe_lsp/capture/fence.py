@@ -45,12 +45,10 @@ class Fence:
             exits.callback(ambient.set_random_states, states)
             if torch.backends.mps.is_available():
                 exits.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-            exits.enter_context(internals.function_modes_suspended())
+            exits.enter_context(internals.function_modes_set_to(()))
             exits.enter_context(internals.functions_observed())
             exits.enter_context(internals.dispatch_modes_suspended())
             exits.enter_context(internals.run_eagerly())
-            # Autograd numbers its nodes per thread, and those numbers lead back to the forward calls.
-            exits.enter_context(torch.autograd.set_multithreading_enabled(False))
             exits.enter_context(torch.autograd.set_detect_anomaly(False))
             exits.enter_context(redirect_stdout(_MutedHere(sys.stdout)))
             exits.enter_context(redirect_stderr(_MutedHere(sys.stderr)))

@@ -72,7 +72,6 @@ class Gate:
             return False
         return True
 
-    @internals.transparent_to_compile
     def unwatched(self, original: Function, args: Any, kwargs: Any) -> Any:
         was_on = self.suspend()
         try:

@@ -86,10 +86,10 @@ class Guard:
         loose = {id(each): each for each in used if each is not None and each.is_leaf}
         reach = Reach(calls, roots, list(loose.values()))
         if idle := self._models.idle_optimizers():
-            # What a compiled function reaches shows only in the gradients.
-            with_gradients = (each for each in parameters_of(idle[-1:]) if each.grad is not None)
+            # What a compiled function reaches shows only in the gradients, of the newest optimizer at a guess.
+            newest = [] if self._models.optimizers() else parameters_of(idle[-1:])
             for optimizer in self._models.idle_owners_of(
-                reach.parameters() or (with_gradients if backward.enclosing or calls else ())
+                reach.parameters() or [p for p in newest if p.grad is not None]
             ):
                 self._models.engage(optimizer)
         if loose and self._models.optimizers():

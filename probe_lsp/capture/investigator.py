@@ -79,8 +79,8 @@ class Investigator:
         if fault.sink is None and fault.symptom == "gradient" and rank_and_world_size()[1] > 1:
             fault.notes.append("ranks share their gradients, so the origin may be on another rank")
         for event, stored in outcome.stored_tensors.items():
-            if place := self._models.definition_of(stored):
-                fault.events[event].site = self._sites.site(place)
+            if definition := self._models.definition_of(stored):
+                fault.events[event].site = self._sites.site(definition[1])
         # A replay that ran with the loss scale taken out has the last word on a gradient.
         is_settled = outcome.completed and request is not None and request.loss_scale != 1
         is_received = outcome.completed and rank_and_world_size()[1] > 1

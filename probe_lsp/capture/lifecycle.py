@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import os
+import sys
 
 from probe_lsp.capture.hooks import Hooks
+from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.options import ENVIRONMENT_VARIABLE, Options, parse_size
 from probe_lsp.trace import layout
 
@@ -67,6 +69,9 @@ def _stop_with_this_process(_: object) -> None:
     multiprocessing.util.Finalize(None, stop, exitpriority=0)
 
 
+for _name, _module in list(sys.modules.items()):
+    if _name.startswith(("probe_lsp.capture.", "probe_lsp.numerics.")):
+        hide_from_compile(_module)
 atexit.register(stop)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restart_in_forked_child)

@@ -109,7 +109,7 @@ class Models:
         if root is None:
             inner, roots = internals.wrapped_module(module), self.roots
             root = self.roots[key] = Root(
-                module, self._path_of(inner) or type(inner).__name__, lambda _: roots.pop(key).clear()
+                module, self.path_of(inner) or type(inner).__name__, lambda _: roots.pop(key).clear()
             )
         root.calls += 1
         if root.calls <= 2 or not root.calls % CALLS_BETWEEN_SCANS:
@@ -123,11 +123,12 @@ class Models:
     def note_definition(self, module: Module, name: str, frame: FrameType) -> None:
         self._definitions.setdefault(module, {})[name] = self._sites.place(frame)
 
-    def definition_of(self, tensor: Tensor) -> Place | None:
+    def definition_of(self, tensor: Tensor) -> tuple[str, Place] | None:
+        """The name of a parameter, and where the program made it."""
         for module, places in list(self._definitions.items()):
             for name, place in places.items():
                 if internals.own_parameters(module).get(name) is tensor:
-                    return place  # type: ignore[no-any-return]
+                    return f"{self.path_of(module)}.{name}".lstrip("."), place
         return None
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
@@ -190,17 +191,19 @@ class Models:
         return [each for root in list(self.roots.values()) for each in root.parameters()]
 
     def name_of(self, tensor: Tensor) -> str:
-        shape = f"of shape [{', '.join(map(str, tensor.shape))}]"
-        return next((name for name, _, each in self.named_tensors() if each is tensor), f"a tensor {shape}")
+        name = next((name for name, _, each in self.named_tensors() if each is tensor), None)
+        if name is None and (definition := self.definition_of(tensor)):
+            name = definition[0]
+        return name or f"a tensor of shape [{', '.join(map(str, tensor.shape))}]"
 
-    def _path_of(self, module: Module) -> str:
+    def path_of(self, module: Module) -> str:
         names: list[str] = []
         while (link := self._parents.get(module)) and (module := link[0]()) is not None and len(names) < 64:
             names.append(link[1])
         return ".".join(reversed(names))
 
     def _scan(self, root: Root, module: Module) -> None:
-        modules = root.scan(module, self._path_of(internals.wrapped_module(module)))
+        modules = root.scan(module, self.path_of(internals.wrapped_module(module)))
         if not root.parameter_names:
             return
         self._uncovered.clear()

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from probe_lsp.capture.gate import Function, Gate
 from probe_lsp.capture.patches import Patches, intercept
-from probe_lsp.numerics.torch_internals import never_compiled, transparent_to_compile
+from probe_lsp.numerics.torch_internals import never_compiled
 
 # These touch every parameter, and make nothing that the tape needs.
 _UNWATCHED = (
@@ -75,7 +75,6 @@ class OptimizerHooks:
         return None
 
     def _watched_closure(self, closure: Function, optimizer: Optimizer) -> Function:
-        @transparent_to_compile
         def run(original: Function, args: Any, kwargs: Any) -> Any:
             self._in_closure = True
             self._unpark_mode()
@@ -109,13 +108,11 @@ class OptimizerHooks:
         self._gate.safely(self._session.models.note_optimizer, args[0])
         return result
 
-    @transparent_to_compile
     def _on_scale(self, original: Function, args: Any, kwargs: Any) -> Any:
         if args[0].is_enabled() and not self._session.investigator.replay:
             self._session.guard.scaler = args[0]
         return original(*args, **kwargs)
 
-    @transparent_to_compile
     def _on_scaler_step(self, original: Function, args: Any, kwargs: Any) -> Any:
         """A step that the scaler skips counts too."""
         if not args[0].is_enabled() or self._in_scaler or not self._is_watching():

@@ -11,7 +11,6 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from probe_lsp.capture.camouflage import hide_frames
-from probe_lsp.numerics import torch_internals as internals
 
 # Takes the original function, then its arguments.
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -22,7 +21,6 @@ def intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., A
     """A stand-in for `original` that torch.compile sees straight through, and that no traceback shows."""
 
     @functools.wraps(original)
-    @internals.transparent_to_compile
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)

@@ -113,6 +113,9 @@ class Replay:
 
     def call_module(self, call: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         names = self._tracker.modules
+        if not names and id(module) not in self._paths:
+            # So far it has run only inside compiled code.
+            self._paths |= {id(each): path for path, each in module.named_modules(prefix=self._models.path_of(module))}
         names.append(self._paths.get(id(module)) or (names[-1] if names else type(module).__name__))
         try:
             return call(module, *args, **kwargs)
@@ -313,7 +316,7 @@ class Replay:
         self._tracker.modules.clear()
         self._is_differentiating = True
         try:
-            with ambient.modes_set_to((False, False, ())):
+            with ambient.modes_set_to((False, False, (), ())):
                 scaled = [
                     (torch.ones_like(loss) if seed is None else seed) / self._request.loss_scale
                     for loss, seed in zip(losses, seeds, strict=True)

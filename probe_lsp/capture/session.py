@@ -195,6 +195,7 @@ class Session:
     def _wants_deep_call(self, call: Call, deep: DeepStep) -> bool:
         """A validation loop inside a deep step is sampled, not recorded whole."""
         if call.root and call.root.parameter_names:
+            deep.measures_parameters = bool(call.root.sharded_by)
             deep.inference_calls += not call.modes[0]
             deep.pause(not call.modes[0] and deep.inference_calls > MOST_DEEP_INFERENCE_CALLS_IN_A_STEP)
         return deep.is_recording
@@ -223,7 +224,7 @@ class Session:
             self._end_step(is_late=True)
         clock.begin_training()
         self.recorder.start()
-        clock.note_backward(guard.check_backward(backward, reach, clock.step))
+        clock.note_backward(guard.check_backward(backward, reach, clock.step), backward.enclosing is not None)
         if not clock.sees_optimizer_steps:
             self.triage.last_update = (clock.step, backward.place)
         self.tape.has_new_writes = False

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -138,18 +139,23 @@ def remove_function_mode(mode: object) -> bool:
     return _function_modes() < count
 
 
+def device_modes() -> tuple[object, ...]:
+    """The function modes that decide on which device new tensors go."""
+    if not (count := _function_modes()):
+        return ()
+    return tuple([mode for mode in map(_function_mode_at, range(count)) if isinstance(mode, DeviceContext)])
+
+
 @contextmanager
-def function_modes_suspended() -> Iterator[None]:
-    """Take every function mode off the stack but those that decide on which device new tensors go."""
-    stack = _replace_function_modes([])
-    _replace_function_modes([each for each in stack if isinstance(each, DeviceContext)])
+def function_modes_set_to(modes: Iterable[object]) -> Iterator[None]:
+    stack = _replace_function_modes(modes)
     try:
         yield
     finally:
         _replace_function_modes(stack)
 
 
-def _replace_function_modes(modes: list[object]) -> list[object]:
+def _replace_function_modes(modes: Iterable[object]) -> list[object]:
     old = [_pop_function_mode() for _ in range(_function_modes())]
     for mode in modes:
         _push_function_mode(mode)
@@ -243,20 +249,33 @@ def is_capturing_cuda_graph() -> bool:
     return bool(torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing())
 
 
-def _skip_compiling(function: Function, callees: Any) -> Function:
-    strategy = _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, callees)
-    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    return function
+_never_compiled: set[CodeType] = set()
+
+
+def _skip_compiling(code: CodeType, callees: Any) -> None:
+    _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, callees))
 
 
 def never_compiled(function: Function) -> Function:
     """Keep torch.compile away from a function and from all that it calls."""
-    return _skip_compiling(function, _eval_frame._FrameAction.SKIP)
+    _never_compiled.add(function.__code__)
+    _skip_compiling(function.__code__, _eval_frame._FrameAction.SKIP)
+    return function
 
 
-def transparent_to_compile(function: Function) -> Function:
-    """Keep torch.compile away from a wrapper, but not from the user's code that it calls."""
-    return _skip_compiling(function, _eval_frame._FrameAction.DEFAULT)
+def hide_from_compile(module: ModuleType) -> None:
+    """Keep torch.compile away from a module's own code, but not from the user's code that it calls.
+
+    Between a compiled function's graphs, torch.compile takes on every Python frame that starts.
+    """
+    members = list(vars(module).values())
+    members += [each for owner in members if isinstance(owner, type) for each in vars(owner).values()]
+    codes = [each.__code__ for each in members if isinstance(each, FunctionType)]
+    codes = [code for code in codes if code.co_filename == module.__file__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+        if code not in _never_compiled:
+            _skip_compiling(code, _eval_frame._FrameAction.DEFAULT)
 
 
 @contextmanager

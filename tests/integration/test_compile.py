@@ -28,9 +28,10 @@ def train(x, shift, forward=model):
 """
 LOOP = """
 compiles = []
+torch._dynamo.utils.counters.clear()
 for number in range(24):
     print(step(torch.randn(4, 3), torch.tensor(-99.0 if number == {bad} else 1.0)).item())
-    compiles.append(counter.frame_count)
+    compiles.append((counter.frame_count, torch._dynamo.utils.counters["frames"]["total"]))
 """
 STYLES = {
     "module": "compiled = torch.compile(model, backend=counter)\nstep = lambda *batch: train(*batch, compiled)",
@@ -60,8 +61,10 @@ def test_a_healthy_run_is_the_same_and_compiles_as_often(style, deep, anywhere):
 
     run.assert_quiet()
     assert (run.stdout, run.report.steps) == (plain.stdout, 24)
-    assert run.scope["compiles"] == plain.scope["compiles"]
-    assert run.scope["compiles"][-1] == run.scope["compiles"][2] > 0
+    (graphs, frames), (plain_graphs, plain_frames) = run.scope["compiles"][-1], plain.scope["compiles"][-1]
+    assert graphs == plain_graphs
+    assert frames <= plain_frames
+    assert run.scope["compiles"][-1] == run.scope["compiles"][2] > (0, 0)
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -71,5 +71,7 @@ def test_a_healthy_run_is_unharmed(style, scripts, shell, tmp_path):
 
 @pytest.mark.parametrize(("style", "line"), [("ddp", 9), ("fsdp", 20)])
 def test_a_fault_on_one_rank_is_one_finding(style, line, scripts, shell, tmp_path):
-    [finding] = run(style, 20, scripts, shell, tmp_path)["findings"]
-    assert (finding["rank"], finding["step"], finding["line"], finding["exact"]) == (1, 20, line, style == "ddp")
+    findings = run(style, 20, scripts, shell, tmp_path)["findings"]
+    assert [(f["rank"], f["step"], f["line"], f["exact"]) for f in findings] == [(1, 20, line, style == "ddp")], (
+        findings
+    )

@@ -11,8 +11,8 @@ del model.transformer.h[{layers}:]
 model.resize_token_embeddings({vocabulary})
 class Surge(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
-        # For one step, this layer's weights are so large that the cube in its activation overflows.
-        model.transformer.h[1].mlp.c_fc.weight.data *= 1e14 if state.global_step == {bad} else 1
+        # This layer's weights become so large that the variance in the layer norm after it overflows.
+        model.transformer.h[-1].mlp.c_fc.weight.data *= 1e20 if state.global_step == {bad} else 1
 tokens = torch.randint({vocabulary}, (64, 8))
 arguments = transformers.TrainingArguments(
     {folder!r}, max_steps={steps}, per_device_train_batch_size=2, gradient_accumulation_steps=2,
@@ -53,11 +53,13 @@ def test_a_late_fault_is_found_inside_transformers(size, scripts, tmp_path):
 
     [finding] = run.findings
     assert (finding.step, finding.location.text) == (101, "trainer.train()  # culprit")
-    assert (finding.module, finding.op) == ("transformer.h.1.mlp.act", "pow")
-    assert Path(finding.library.file).parts[-2:] == ("transformers", "activations.py")
-    assert finding.library.text[finding.library.column - 1 : finding.library.end_column - 1] == "torch.pow(input, 3.0)"
+    assert (finding.module, finding.op) == ("transformer.ln_f", "layer_norm")
+    assert Path(finding.library.file).parts[-2:] == ("gpt2", "modeling_gpt2.py")
+    assert (
+        finding.library.text[finding.library.column - 1 : finding.library.end_column - 1] == "self.ln_f(hidden_states)"
+    )
     assert finding.related[0].location == finding.library
-    assert finding.what.startswith("in transformers/activations.py:")
+    assert finding.what.startswith("in transformers/models/gpt2/modeling_gpt2.py:")
 
 
 GENERATE = """

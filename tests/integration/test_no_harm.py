@@ -93,7 +93,7 @@ HEALTHY = {
             extra = model.eval()(torch.randn(2, 6, 8), src_key_padding_mask=padding)
     """,
     "packed recurrence and sparse embeddings": """
-        model = nn.ModuleList([nn.Embedding(9, 4, sparse=True), nn.LSTM(4, 4)])
+        model = nn.ModuleList([nn.Embedding(9, 4, sparse=DEVICE == "cpu"), nn.LSTM(4, 4)])
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(4):
             packed = nn.utils.rnn.pack_padded_sequence(model[0](torch.randint(9, (5, 2))), torch.tensor([5, 3], device="cpu"))

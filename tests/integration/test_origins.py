@@ -105,7 +105,7 @@ EXPRESSIONS = {
     "equal eigenvalues": (
         "backward",
         "eigenvalues",
-        "m = torch.diag(torch.tensor([1.0, 1.0 if bad else 2.0])) + h.sum() * 0\n"
+        "m = torch.diag(torch.tensor([1.0, 1.0 if bad else 2.0])) + h.nan_to_num().sum() * 0\n"
         "h = h + (torch.linalg.eigh(m)[1] * torch.tensor([[1.0, 2.0], [3.0, 5.0]])).sum()  # culprit",
     ),
     "masked logsumexp": (
