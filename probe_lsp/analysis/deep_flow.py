@@ -39,7 +39,13 @@ class DeepFlow:
         if not bad_rows:
             return None
         victim = bad_rows[-1]
-        users = [row for row in self._users()[victim] if not math.isnan(gradients[row].nan)]
+        all_users = self._users()
+        users = list(all_users[victim])
+        # A rearrangement's gradient is not always measured.
+        for row in users:
+            if math.isnan(gradients[row].nan) and operators.only_rearranges(self._nodes[row].op):
+                users += all_users[row]
+        users = [row for row in users if not math.isnan(gradients[row].nan)]
         if not users:
             return None
         # A saved value that was already bad is the cause, if there is one.

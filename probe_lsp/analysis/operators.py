@@ -57,6 +57,11 @@ SOFTMAXES = _family("softmax log_softmax softmin masked_softmax attention")
 LOGARITHMS = _family("log log2 log10")
 UNINITIALISED = _family("empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize Tensor new")
 FACTORIES = _family("full full_like new_full scalar_tensor tensor as_tensor new_tensor lift_fresh asarray from_numpy")
+# Their output has the same values as their first argument, in whatever order.
+_REARRANGEMENTS = _family(
+    """view reshape view_as reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim swapaxes t T mT
+    contiguous clone flip roll"""
+)
 # These only move, select or convert values.
 _MOVES = _family(
     """alias as_strided cat chunk clone contiguous copy cpu cuda data detach double expand expand_as flatten flip float
@@ -67,7 +72,11 @@ _MOVES = _family(
 
 
 def only_moves(op: str) -> bool:
-    return canonical(op) in _MOVES
+    return canonical(op) in _MOVES or only_rearranges(op)
+
+
+def only_rearranges(op: str) -> bool:
+    return canonical(op) in _REARRANGEMENTS
 
 
 def is_smooth(op: str) -> bool:

@@ -107,13 +107,14 @@ class CallHooks:
     ) -> Call | None:
         """The outermost call that this one is, or is part of; None if it cannot be watched."""
         gate = self._gate
+        if outer is not None and get_ident() == gate.thread_id:
+            return None if internals.is_diverted() else outer
         if get_ident() != gate.thread_id and self._may_change_thread(callee):
             gate.watch_this_thread()
         if not gate.is_watchable():
             return None
-        if outer is None:
-            self._before_outermost()
-        return outer or gate.safely(self._session.enter_call, callee, name, args, kwargs, frame)
+        self._before_outermost()
+        return gate.safely(self._session.enter_call, callee, name, args, kwargs, frame)
 
     def _may_change_thread(self, callee: Any) -> bool:
         if self._gate.enclosing or not internals.is_plain_eager() or not isinstance(callee, Module):

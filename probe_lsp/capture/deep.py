@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
+from probe_lsp.analysis.deep_flow import CHANGED, DATA, PARAMETER
 from probe_lsp.capture.nests import is_plain_data
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import dtype_name, shape_of
@@ -20,7 +21,7 @@ from probe_lsp.trace.stats import UNMEASURED, Stats
 
 MOST_NODES = 100_000
 # As a share of the device's peak so far: tensors are kept alive while they wait for the kernel.
-SHARE_OF_MEMORY_FOR_WAITING = 0.01
+SHARE_OF_MEMORY_FOR_WAITING = 0.015
 _NOT_MEASURED = -1
 
 Node = tuple[str, int, str, tuple[int | float, ...], str, tuple[int, ...]]
@@ -38,6 +39,7 @@ class DeepStep:
         self._batch = StatsBatch(_most_waiting_bytes(), cpu_kernel)
         self._value_rows: list[int] = []
         self._gradient_rows: dict[int, int] = {}
+        self._rearrangements: list[int] = []
         self._node_of: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
         self._last_write: dict[int, int] = {}
         self._last_gradient: tuple[weakref.ref[Tensor], int, int] | None = None
@@ -67,50 +69,44 @@ class DeepStep:
     def before_write(self) -> None:
         self._batch.launch()
 
-    def add(
-        self,
-        op: str,
-        site: int,
-        module: str,
-        inputs: Inputs,
-        outputs: list[Tensor],
-        viewed: Any = None,
-        is_opaque: bool = False,
-    ) -> None:
-        """`viewed` is the call's first argument if the call only moves values, so that its statistics may serve."""
+    def add(self, op: str, site: int, module: str, inputs: Inputs, outputs: list[Tensor]) -> None:
         edges = tuple(inputs)
-        op = OPAQUE + op if is_opaque else op
         for output in outputs:
-            is_view = viewed is not None and _shows_the_same_values(output, viewed)
-            row = self._value_rows[int(inputs[0])] if is_view else _NOT_MEASURED
-            if row == _NOT_MEASURED:
-                row = self._batch.add(output)
-            node, version = len(self.nodes), version_of(output)
-            self.nodes.append((op, site, module, edges, dtype_name(output), shape_of(output)))
-            self._value_rows.append(row)
-            self._node_of[id(output)] = (weakref.ref(output), version, node)
+            node, version = self._add_node(output, op, site, module, edges, self._batch.add(output))
             if version and internals.is_ordinary(output):
                 self._last_write[output.untyped_storage().data_ptr()] = node
             # A hook on the autograd node, unlike one on a module, leaves the order of gradient sums alone.
             if (maker := output.grad_fn) is not None:
                 maker.register_prehook(_GradientHook(self._reference, node, output.output_nr))
-        if len(self.nodes) >= MOST_NODES:
-            self.is_recording = False
+
+    def add_rearrangement(self, op: str, site: int, module: str, source: Any, output: Any) -> bool:
+        """A view or copy with the same values needs no measuring. Return False if it is not known to be one."""
+        known = self._node_of.get(id(source))
+        if not known or known[0]() is not source or known[1] != version_of(source) or type(output) is not Tensor:
+            return False
+        row = self._value_rows[known[2]]
+        if row == _NOT_MEASURED or output.dtype is not source.dtype:
+            return False
+        self._rearrangements.append(self._add_node(output, op, site, module, (known[2],), row)[0])
+        return True
 
     def add_gradient(self, node: int, gradient: Tensor) -> None:
-        # A sum or a view hands its gradient on as it is.
-        last = self._last_gradient
-        earlier = last[0]() if last else None
-        if (
-            last
-            and earlier is not None
-            and last[1] == version_of(earlier)
-            and _shows_the_same_values(gradient, earlier)
-        ):
-            self._gradient_rows[node] = last[2]
-        else:
-            row = self._gradient_rows[node] = self._batch.add(gradient)
-            self._last_gradient = (weakref.ref(gradient), version_of(gradient), row)
+        # A sum hands its gradient on as it is.
+        last, version = self._last_gradient, version_of(gradient)
+        if last is None or last[0]() is not gradient or last[1] != version:
+            last = self._last_gradient = (weakref.ref(gradient), version, self._batch.add(gradient))
+        self._gradient_rows[node] = last[2]
+
+    def _add_node(
+        self, tensor: Tensor, op: str, site: int, module: str, edges: tuple[int | float, ...], row: int
+    ) -> tuple[int, int]:
+        node, version = len(self.nodes), version_of(tensor)
+        self.nodes.append((op, site, module, edges, dtype_name(tensor), shape_of(tensor)))
+        self._value_rows.append(row)
+        self._node_of[id(tensor)] = (weakref.ref(tensor), version, node)
+        if node >= MOST_NODES:
+            self.is_recording = False
+        return node, version
 
     def send(self) -> None:
         self._batch.send()
@@ -118,6 +114,13 @@ class DeepStep:
     def read(self) -> tuple[list[Stats], list[Stats]]:
         """The statistics of each node, and of its gradient."""
         rows = [*self._batch.read(), UNMEASURED]
+        if self._gradient_rows:
+            # Where a rearrangement is its source's only use, the two have the same gradient.
+            uses = Counter([each for node in self.nodes for each in node[3] if type(each) is int])
+            for node in self._rearrangements:
+                source = int(self.nodes[node][3][0])
+                if uses[source] == 1 and source in self._gradient_rows:
+                    self._gradient_rows[node] = self._gradient_rows[source]
         gradients = [rows[self._gradient_rows.get(node, _NOT_MEASURED)] for node in range(len(self.nodes))]
         return [rows[row] for row in self._value_rows], gradients
 
@@ -132,7 +135,6 @@ class DeepStep:
 
     def _add_stranger(self, tensor: Tensor, site: int, module: str, only_moved: bool) -> int:
         """A node for a tensor that no recorded call made, or that has changed since."""
-        version, index = version_of(tensor), len(self.nodes)
         edges: tuple[int, ...] = ()
         op, row = PARAMETER, _NOT_MEASURED
         if type(tensor) is torch.nn.Parameter:
@@ -142,16 +144,15 @@ class DeepStep:
                 self._batch.launch()
         else:
             op = DATA
-            is_written = version and internals.is_ordinary(tensor)
+            is_written = version_of(tensor) and internals.is_ordinary(tensor)
             if is_written and (writer := self._last_write.get(tensor.untyped_storage().data_ptr())) is not None:
                 op, edges = CHANGED, (writer,)
             if edges or not only_moved:
                 row = self._batch.add(tensor)
-        self.nodes.append((op, site, module, edges, dtype_name(tensor), shape_of(tensor)))
-        self._value_rows.append(row)
-        if op == PARAMETER or row != _NOT_MEASURED:
-            self._node_of[id(tensor)] = (weakref.ref(tensor), version, index)
-        return index
+        node, _ = self._add_node(tensor, op, site, module, edges, row)
+        if op == DATA and row == _NOT_MEASURED:
+            del self._node_of[id(tensor)]
+        return node
 
 
 class _GradientHook:
@@ -166,7 +167,7 @@ class _GradientHook:
             return
         try:
             gradient = gradients[self._output]
-            if gradient is not None and not internals.is_tracing() and not internals.is_capturing_cuda_graph():
+            if gradient is not None and not internals.is_diverted():
                 step.add_gradient(self._node, gradient)
         except Exception as error:
             step.failure = error
@@ -175,21 +176,3 @@ class _GradientHook:
 def _most_waiting_bytes() -> int:
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     return max(2 << 20, int(peak * SHARE_OF_MEMORY_FOR_WAITING))
-
-
-def _shows_the_same_values(tensor: Tensor, other: Any) -> bool:
-    """Whether two tensors lay out the same elements of the same memory, in whatever order."""
-    return (
-        type(tensor) is Tensor
-        and type(other) is Tensor
-        and tensor.numel() == other.numel()
-        and tensor.dtype is other.dtype
-        and internals.is_ordinary(tensor)
-        and internals.is_ordinary(other)
-        and tensor.data_ptr() == other.data_ptr()
-        and (
-            (tensor.is_contiguous() and other.is_contiguous())
-            or sorted(zip(tensor.stride(), tensor.shape, strict=True))
-            == sorted(zip(other.stride(), other.shape, strict=True))
-        )
-    )

@@ -53,9 +53,11 @@ class FunctionMode(TorchFunctionMode):
                 return result
             is_write = role is _WRITES or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
             if gate.enclosing is not None:
-                pending = self._record(self._functions.before_inner, traits, args, kwargs, frame) if is_write else None
+                if internals.is_diverted():
+                    return call(func, args, kwargs)
+                pending = gate.safely(self._functions.before_inner, traits, args, kwargs, frame) if is_write else None
                 result = call(func, args, kwargs)
-                self._record(self._functions.after_inner, traits, args, kwargs, frame, place, pending, result)
+                gate.safely(self._functions.after_inner, traits, args, kwargs, frame, place, pending, result)
                 return result
             if (
                 self._tape.defers

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from probe_lsp.analysis.deep_flow import OPAQUE
 from probe_lsp.capture.deep import DeepStep, Inputs
 from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.session import Session
-from probe_lsp.capture.sites import Place
+from probe_lsp.capture.sites import MOST_PLACES, Place
 from probe_lsp.capture.tape import Call
 from probe_lsp.capture.traits import Role, Traits, written_tensors
+from probe_lsp.numerics import torch_internals as internals
 
 _SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
 _FINITENESS_TESTS = ("isnan", "isinf", "isfinite")
@@ -49,6 +51,7 @@ class Functions:
         self._tape, self._sites, self._deep_steps = session.tape, session.sites, session.deep_steps
         self._keeps_frames = session.options.on_fault == "pdb"
         self.scope = Scope("", None, None)
+        self._places_in_forwards: dict[tuple[int, int, Place], tuple[Place, CodeType]] = {}
         # Set whenever an outermost call does more than move values.
         self.computed = False
 
@@ -158,10 +161,16 @@ class Functions:
             return
         if pending is not None and pending.inputs is not None:
             deep.add(traits.name, self._site(frame, place), self.scope.module, pending.inputs, pending.written)
-        elif traits.role is Role.COMPUTES and not (args and result is args[0]) and (outputs := tensors_in(result)):
-            site, moves = self._site(frame, place), traits.only_moves
-            inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, self.scope.module, moves)
-            deep.add(traits.name, site, self.scope.module, inputs, outputs, args[0] if moves and args else None)
+        elif traits.role is Role.COMPUTES and not (args and result is args[0]):
+            outputs = [result] if type(result) is Tensor else tensors_in(result)
+            if not outputs:
+                return
+            site, module = self._site(frame, place), self.scope.module
+            if not (
+                traits.only_rearranges and args and deep.add_rearrangement(traits.name, site, module, args[0], result)
+            ):
+                inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, module, traits.only_moves)
+                deep.add(traits.name, site, module, inputs, outputs)
 
     def before_opaque(self, args: Any, kwargs: Any, frame: FrameType) -> Inputs | None:
         """For a call that a deep step takes as a whole, such as a compiled one."""
@@ -170,7 +179,7 @@ class Functions:
     def after_opaque(self, name: str, inputs: Inputs, frame: FrameType, result: Any) -> None:
         if deep := self._deep_step():
             outputs = [each for each in tensors_in(result) if not isinstance(each, Parameter)]
-            deep.add(name, self._site(frame), self.scope.module, inputs, outputs, is_opaque=True)
+            deep.add(OPAQUE + name, self._site(frame), self.scope.module, inputs, outputs)
 
     def _inputs_before_write(self, args: list[Any], frame: FrameType) -> Inputs | None:
         deep = self._deep_step()
@@ -190,11 +199,21 @@ class Functions:
 
     def _place_in(self, scope: Scope, frame: FrameType) -> Place:
         """The stack is walked only up to the module's own call, whose place is found once."""
-        place = self._sites.place(frame, scope.caller)
-        if place.user or scope.caller is None or scope.outer is None:
-            return place
+        if scope.caller is None or scope.outer is None:
+            return self._sites.place(frame)
+        # Nothing but torch lies between a module's own `forward` and its call.
+        caller = frame.f_back
+        is_forward = caller is not None and caller.f_code is internals.MODULE_CALL_CODE
         scope.place = scope.place or self._place_in(scope.outer, scope.caller)
-        return self._sites.within(scope.place, place)
+        key = (id(frame.f_code), frame.f_lasti, scope.place)
+        if is_forward and (known := self._places_in_forwards.get(key)):
+            return known[0]
+        place = self._sites.place(frame, scope.caller)
+        if place.user is None:
+            place = self._sites.within(scope.place, place)
+        if is_forward and len(self._places_in_forwards) < MOST_PLACES:
+            self._places_in_forwards[key] = (place, frame.f_code)
+        return place
 
 
 def _is_bad(value: Any) -> bool:

@@ -35,6 +35,7 @@ class Traits(NamedTuple):
     role: Role
     is_random: bool
     only_moves: bool
+    only_rearranges: bool
     is_loss: bool
 
 
@@ -71,7 +72,9 @@ def learn(function: Callable[..., Any]) -> Traits:
     else:
         role = _ROLES.get(name, Role.WRITES if name.endswith("_") and not name.endswith("__") else Role.COMPUTES)
     is_loss = name.endswith(("_loss", "cross_entropy", "with_logits", "kl_div"))
-    known[function] = Traits(name, role, bool(_RANDOM.search(name)), operators.only_moves(name), is_loss)
+    known[function] = Traits(
+        name, role, bool(_RANDOM.search(name)), operators.only_moves(name), operators.only_rearranges(name), is_loss
+    )
     return known[function]
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.moments import NO_ELEMENTS
-from probe_lsp.trace.stats import COLUMNS
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ROWS_IN_A_PAGE = 1024
-_ROW_BYTES = COLUMNS * 8
-# Enough programs to fill a large card, and few enough that their atomics do not queue.
-_PROGRAMS_FOR_A_LARGE_TENSOR = 1024
-_LEAST_BLOCKS_FOR_A_PROGRAM = 8
+_TABLE_COLUMNS = 5
+_BLOCK = 4096
+_LEAST_SHARE = 8 * _BLOCK
+# For one tensor: enough to fill a large card, and few enough that their atomics do not queue.
+_MOST_PROGRAMS = 1024
 
 
 @functools.cache
@@ -41,62 +41,83 @@ def _blank_page(device: torch.device) -> torch.Tensor:
     return torch.tensor([NO_ELEMENTS] * _ROWS_IN_A_PAGE, dtype=torch.float64, device=device)
 
 
+class _Page:
+    """Room for the table rows and the results of a fixed number of tensors. No row is ever used twice."""
+
+    def __init__(self, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        self.results = _blank_page(device).clone()
+        self.staged = torch.empty(_ROWS_IN_A_PAGE * _TABLE_COLUMNS, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self.staged_array = self.staged.numpy()
+        self.table = torch.empty_like(self.staged, device=device)
+        self.rows = 0
+
+
 class KernelQueue:
-    """Call it `unobserved`. On the CPU it needs Triton's interpreter, which is how it is tested without a GPU."""
+    """Launch and read it `unobserved`. On the CPU it needs Triton's interpreter, which tests it without a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._on_gpu = device.type == "cuda"
-        self._stream = torch.cuda.current_stream(device) if self._on_gpu else None
+        on_gpu = device.type == "cuda"
+        self._stream = torch.cuda.current_stream(device) if on_gpu else None
+        self._raw_stream = self._stream.cuda_stream if self._stream else 0
+        self._arrived = torch.cuda.Event() if on_gpu else None
         self._waiting: list[torch.Tensor] = []
         self._rows = 0
-        self._pages: list[torch.Tensor] = []
+        self._pages: list[_Page] = []
         self._on_host: torch.Tensor | None = None
-        self._arrived = torch.cuda.Event() if self._on_gpu else None
 
     def add(self, tensor: torch.Tensor) -> int:
         """Queue a contiguous tensor of a dtype in DTYPE_CODES, and return its row."""
         self._waiting.append(tensor)
-        return self._rows + len(self._waiting) - 1
+        self._rows += 1
+        return self._rows - 1
 
-    def extend(self, tensors: list[torch.Tensor]) -> None:
-        self._waiting += tensors
-
-    def launch(self) -> None:
-        if not self._waiting:
+    def launch(self, fresh: list[torch.Tensor] | None = None) -> None:
+        """Scan what is waiting or, in an empty queue, `fresh` tensors that were checked a moment ago."""
+        # Sharding libraries free a tensor's memory while it is still referenced.
+        tensors: Sequence[torch.Tensor | None]
+        tensors = fresh or [each if each.untyped_storage().nbytes() else None for each in self._waiting]
+        if not tensors:
             return
-        from probe_lsp.numerics.triton_kernel import BLOCK, scan_tensors
-
-        tensors, self._waiting, self._on_host = self._waiting, [], None
+        self._waiting, self._on_host = [], None
         with self._on_own_stream():
-            while len(self._pages) * _ROWS_IN_A_PAGE < self._rows + len(tensors):
-                self._pages.append(_blank_page(self._device).clone())
-            pages = [page.data_ptr() for page in self._pages]
-            table: list[int] = []
-            programs = 0
-            for row, tensor in enumerate(tensors, self._rows):
-                address = tensor.data_ptr()
-                # Sharding libraries free a tensor's memory while it is still referenced.
-                count = tensor.numel() if address and tensor.untyped_storage().nbytes() else 0
-                share = BLOCK * max(_LEAST_BLOCKS_FOR_A_PROGRAM, count // (BLOCK * _PROGRAMS_FOR_A_LARGE_TENSOR))
-                output = pages[row // _ROWS_IN_A_PAGE] + row % _ROWS_IN_A_PAGE * _ROW_BYTES
-                table += (address, count, DTYPE_CODES[tensor.dtype], output, programs, share)
-                programs += math.ceil(count / share)
-            self._rows += len(tensors)
-            if programs:
-                staged = torch.from_numpy(np.array(table, dtype=np.int64))
-                on_device = staged.pin_memory().to(self._device, non_blocking=True) if self._on_gpu else staged
-                scan_tensors[(programs,)](on_device, len(tensors), BLOCK=BLOCK, num_warps=8)
+            while tensors:
+                if not self._pages or self._pages[-1].rows == _ROWS_IN_A_PAGE:
+                    self._pages.append(_Page(self._device))
+                room = _ROWS_IN_A_PAGE - self._pages[-1].rows
+                self._scan(self._pages[-1], tensors[:room])
+                tensors = tensors[room:]
+
+    def _scan(self, page: _Page, tensors: Sequence[torch.Tensor | None]) -> None:
+        from probe_lsp.numerics.triton_kernel import scan_tensors
+
+        table: list[int] = []
+        programs = 0
+        for tensor in tensors:
+            count = 0 if tensor is None else tensor.numel()
+            share = (
+                _LEAST_SHARE if count < _LEAST_SHARE * _MOST_PROGRAMS else count // (_BLOCK * _MOST_PROGRAMS) * _BLOCK
+            )
+            address, code = (0, 0) if tensor is None else (tensor.data_ptr(), DTYPE_CODES[tensor.dtype])
+            table += (address, count, code, programs, share)
+            programs -= -count // share
+        first_row, page.rows = page.rows, page.rows + len(tensors)
+        if programs:
+            part = slice(first_row * _TABLE_COLUMNS, page.rows * _TABLE_COLUMNS)
+            page.staged_array[part] = table
+            page.table[part].copy_(page.staged[part], non_blocking=True)
+            scan_tensors[(programs,)](page.table, page.results, first_row, page.rows, BLOCK=_BLOCK, num_warps=8)
 
     def send(self) -> None:
         """Start copying the results to the host, without waiting."""
         self.launch()
         if self._on_host is None:
             with self._on_own_stream():
-                results = self._pages[0] if len(self._pages) == 1 else torch.cat(self._pages)
-                self._on_host = results[: self._rows].to("cpu", non_blocking=True)
+                parts = [page.results[: page.rows] for page in self._pages]
+                self._on_host = (parts[0] if len(parts) == 1 else torch.cat(parts)).to("cpu", non_blocking=True)
                 if self._arrived:
-                    self._arrived.record()
+                    self._arrived.record(self._stream)
 
     def has_arrived(self) -> bool:
         return self._on_host is not None and (self._arrived is None or self._arrived.query())
@@ -114,7 +135,7 @@ class KernelQueue:
     def _on_own_stream(self) -> Any:
         index = self._device.index
         if self._stream is None or (
-            torch.cuda.current_device() == index and internals.raw_stream(index) == self._stream.cuda_stream
+            torch.cuda.current_device() == index and internals.raw_stream(index) == self._raw_stream
         ):
             return nullcontext()
         return torch.cuda.stream(self._stream)

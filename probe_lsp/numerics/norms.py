@@ -52,7 +52,7 @@ class Norms:
             self._others.append((position, tensor.dim() == 0))
         if self._queue:
             self._scalars = [row for row, tensor in enumerate(on_gpu) if not tensor.dim()]
-            self._queue.extend(on_gpu)
+            self._queue.launch(on_gpu)
             self._queue.send()
         self._batch = StatsBatch() if others else None
         if self._batch:

@@ -87,6 +87,7 @@ def wrapped_module(module: torch.nn.Module) -> torch.nn.Module:
 
 # Places to patch, as (owner, attribute)
 
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
 # `Function.apply` reaches C++ through this class, so a patch here also catches `alias = MyFunction.apply`.
@@ -243,6 +244,15 @@ def is_tracing() -> bool:
 def is_plain_eager() -> bool:
     """Whether calls are the program's own: not traced, and not made by a backward pass."""
     return graph_task_id() == -1 and not is_tracing()
+
+
+def is_diverted() -> bool:
+    """Whether a module that began as plain eager code is now inside a transform, an export or a graph capture."""
+    return bool(
+        _transforms_active()
+        or torch.compiler._is_compiling_flag
+        or (torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing())
+    )
 
 
 def is_capturing_cuda_graph() -> bool:

@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-BLOCK = 4096
-# Columns of the table, a row a tensor.
-TABLE_COLUMNS = tl.constexpr(6)
-_POINTER, _COUNT, _DTYPE, _OUTPUT, _FIRST_PROGRAM, _SHARE = (tl.constexpr(column) for column in range(6))
+# The table has a row for each tensor.
+_POINTER, _COUNT, _DTYPE, _FIRST_PROGRAM, _SHARE, TABLE_COLUMNS = (tl.constexpr(column) for column in range(6))
 
 
 @triton.jit
@@ -82,11 +80,10 @@ def _scan(values, aligned, start, end, output, BLOCK: tl.constexpr):
         _scan_exactly(values, start, end, output)
 
 
-@triton.jit(do_not_specialize=["tensors"])
-def scan_tensors(table, tensors, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first", "last"])
+def scan_tensors(table, results, first, last, BLOCK: tl.constexpr):
     """Each program scans its share of one tensor, and adds to that tensor's min, max, sum, squares and counts."""
     program = tl.program_id(0)
-    first, last = 0, tensors
     while last - first > 1:
         middle = (first + last) // 2
         if tl.load(table + middle * TABLE_COLUMNS + _FIRST_PROGRAM) <= program:
@@ -97,7 +94,7 @@ def scan_tensors(table, tensors, BLOCK: tl.constexpr):
     address, dtype, share = tl.load(row + _POINTER), tl.load(row + _DTYPE), tl.load(row + _SHARE)
     start = (program - tl.load(row + _FIRST_PROGRAM)) * share
     end = tl.minimum(start + share, tl.load(row + _COUNT))
-    output = tl.load(row + _OUTPUT).to(tl.pointer_type(tl.float64))
+    output = results + first * 8
     aligned = address % 16 == 0
     if dtype == 0:
         _scan(address.to(tl.pointer_type(tl.float32)), aligned, start, end, output, BLOCK)

@@ -45,7 +45,9 @@ def outcomes(op, dtype, most_samples):
                 outputs = tensors_in(call(op, sample))
                 results.append([bits(each) for each in outputs])
                 losses = [each for each in outputs if each.requires_grad and each.layout is torch.strided]
-                inputs = [each for each in tensors_in([sample.input, sample.args]) if each.requires_grad and each.is_leaf]
+                inputs = [
+                    each for each in tensors_in([sample.input, sample.args]) if each.requires_grad and each.is_leaf
+                ]
                 if losses:
                     torch.autograd.backward(losses, [torch.randn_like(each) for each in losses])
                     results.append([bits(each.grad) for each in inputs if each.grad is not None])
@@ -59,7 +61,10 @@ def outcomes(op, dtype, most_samples):
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize(
     ("dtype", "most_samples"),
-    [(torch.float32, 3), *(pytest.param(each, None, marks=pytest.mark.slow) for each in (torch.float32, torch.bfloat16))],
+    [
+        (torch.float32, 3),
+        *(pytest.param(each, None, marks=pytest.mark.slow) for each in (torch.float32, torch.bfloat16)),
+    ],
 )
 def test_every_operator(part, dtype, most_samples, tmp_path):
     with torch.backends.__allow_nonbracketed_mutation():
