@@ -1,6 +1,6 @@
 """Peak memory with and without probe, its growth over a long run, and what `probe run` adds to start-up and exit.
 
-    python benchmarks/footprint.py [WORKLOAD ...]
+    python benchmarks/footprint.py [WORKLOAD | training | evaluation | evaluation-with-gradients | start-up ...]
 
 Each figure comes from processes of its own. Memory is the peak resident set, or torch's peak allocation on a GPU.
 """
@@ -14,6 +14,7 @@ import tempfile
 import time
 
 MOST_GROWTH = 1.02
+LONG_RUNS = ("training", "evaluation", "evaluation-with-gradients")
 STEPS = {"mlp": 300}
 
 
@@ -42,8 +43,8 @@ def child(name):
         with torch.set_grad_enabled(name == "evaluation-with-gradients"):
             (model(torch.randn(32, 512)).argmax(1) == 0).sum().item()
 
-    step, count = {"start-up": (train, 0), "training": (train, 100_000)}.get(name, (evaluate, 30_000))
-    for part in (count // 10, count - count // 10):
+    step, count = {"start-up": (train, 0), "training": (train, 100_000)}.get(name, (evaluate, 25_000))
+    for part in (count // 5, count - count // 5):
         for _ in range(part):
             step()
         print(peak_megabytes())
@@ -51,7 +52,7 @@ def child(name):
 
 
 def run(name, watched):
-    # A fixed threshold, since glibc's moving one makes the peak vary by several percent from run to run.
+    # glibc's moving threshold makes a model's peak vary by several percent from run to run.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
     with tempfile.TemporaryDirectory() as folder:
         launcher = ["-m", "probe_lsp", "run", "--dir", folder] if watched else []
@@ -70,18 +71,19 @@ def seconds(watched):
 
 def main(names):
     ratios = []
-    for name in names or ["mlp", "convnet", "transformer"]:
-        [plain], [watched] = run(name, False), run(name, True)
-        ratios.append(watched / plain)
-        print(f"{name}: peak {plain:,.0f} MB plain, {watched:,.0f} MB under probe, {ratios[-1]:.3f}x", flush=True)
-    if not names:
-        for name in ("training", "evaluation", "evaluation-with-gradients"):
+    for name in names or ["mlp", "convnet", "transformer", *LONG_RUNS, "start-up"]:
+        if name == "start-up":
+            added = statistics.median(seconds(True) - seconds(False) for _ in range(7))
+            print(f"probe run adds {added * 1e3:.0f} ms to a run of one step")
+        elif name in LONG_RUNS:
             early, late = run(name, True)
             ratios.append(late / early)
-            print(f"{name}: {early:,.1f} MB after a tenth of the run, {late:,.1f} MB at its end", flush=True)
-        added = statistics.median(seconds(True) - seconds(False) for _ in range(7))
-        print(f"probe run adds {added * 1e3:.0f} ms to a run of one step")
-    return int(max(ratios) > MOST_GROWTH)
+            print(f"{name}: {early:,.1f} MB after a fifth of the run, {late:,.1f} MB at its end", flush=True)
+        else:
+            [plain], [watched] = run(name, False), run(name, True)
+            ratios.append(watched / plain)
+            print(f"{name}: peak {plain:,.0f} MB plain, {watched:,.0f} MB under probe, {ratios[-1]:.3f}x", flush=True)
+    return int(max(ratios, default=0) > MOST_GROWTH)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,12 @@ def explain_path(path: list[Event], birth: Birth, fault: Fault, severity: Severi
         site = origin.site
     places = _places(path, site)
     through = f" through {_abridge([short_place(place) for place in places])}" if places else ""
-    rows = next((event.rows for event in path if event.rows), None) if birth is not Birth.STORED else None
+    in_batch = next((event for event in path if event.rows), None)
+    # Values that are born outside the batch, as in a weight or a covariance, go on to reach every row of it.
+    is_everywhere = (
+        in_batch is not None and in_batch is not origin and len(in_batch.rows or ()) == in_batch.output.shape[0]
+    )
+    rows = in_batch.rows if in_batch and not is_everywhere and birth is not Birth.STORED else None
     arguments = origin.arguments if origin.forward_arguments is None else origin.forward_arguments
     return _finding(
         fault,
@@ -88,8 +93,8 @@ def _what_and_remedy(origin: Event, birth: Birth) -> tuple[str, str]:
     values, name = bad_values(origin.output), operators.canonical(origin.op)
     if origin.kind == "data":
         return (
-            f"an input arrived with {values}: no torch call that probe saw made it",
-            "clean or mask these values where the data is loaded",
+            f"an input arrived with {values}: it was loaded so, or computed before the last two steps",
+            "clean or mask these values where the data is loaded or prepared",
         )
     if origin.kind != "call":
         return (

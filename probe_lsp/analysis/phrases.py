@@ -32,7 +32,7 @@ def describe(tensor: Operand) -> str:
     stats = tensor.stats
     parts = []
     if stats.min == stats.max:
-        parts.append(number(stats.min))
+        parts.append(f"{'=' if math.prod(tensor.shape) == 1 else 'all'} {number(stats.min)}")
     elif not math.isnan(stats.min):
         parts.append(f"{number(stats.min)} to {number(stats.max)}, mean {number(stats.mean)}")
         if stats.zero:

@@ -43,7 +43,17 @@ _DOMAINS = {
     **dict.fromkeys(("lgamma", "digamma"), (0.0, math.inf, False)),
 }
 _DIVISIONS = ("div", "reciprocal", "remainder", "fmod", "floor_divide", "addcdiv")
-_NORMALISATIONS = ("layer_norm", "group_norm", "batch_norm", "instance_norm", "rms_norm", "normalize")
+_NORMALISATIONS = (
+    "layer_norm",
+    "group_norm",
+    "batch_norm",
+    "instance_norm",
+    "rms_norm",
+    "normalize",
+    "weight_norm_interface",
+)
+_EXPONENTIALS = ("exp", "expm1", "exp2", "sinh", "cosh")
+_FAST_GROWING = (*_EXPONENTIALS, *_DIVISIONS, "pow", "prod", "cumprod", "tan", "det", "matrix_exp", "matrix_power")
 _FACTORISATIONS = ("cholesky", "inv", "inverse", "solve", "solve_triangular", "logdet", "slogdet", "lstsq", "lu_solve")
 
 _SINGULAR_DERIVATIVES = {
@@ -87,8 +97,14 @@ def reason_for(event: Event) -> Reason:
         return found
     if name in _FACTORISATIONS:
         return Reason("the matrix is singular, or not positive definite", "add a small multiple of the identity to it")
+    if name.startswith("ctc_loss"):
+        return Reason(
+            "a target is too long to be aligned with its input", "drop such samples, or pass zero_infinity=True"
+        )
     peak = max((each.peak for each in inputs if not math.isnan(each.peak)), default=0.0)
-    if event.output.stats.inf or peak * peak > LARGEST.get(event.output.dtype, math.inf):
+    largest = LARGEST.get(event.output.dtype, math.inf)
+    can_overflow = name in _FAST_GROWING or largest < 1e5 or peak > 1e9
+    if (event.output.stats.inf and can_overflow) or peak * peak > largest:
         return _overflow(name, event.output.dtype, peak)
     if name in _NORMALISATIONS:
         return Reason("it divides by a spread or length of 0", "use an eps that is above 0 in this dtype")
@@ -198,7 +214,7 @@ def _power(name: str, arguments: list[Argument]) -> Reason | None:
 
 def _overflow(name: str, dtype: str, peak: float) -> Reason:
     largest = f" of {number(LARGEST[dtype])}" if dtype in LARGEST else ""
-    if name in ("exp", "expm1", "exp2", "sinh", "cosh"):
+    if name in _EXPONENTIALS:
         remedy = "bound the exponent with clamp, or stay in log space (logsumexp, softplus)"
     elif dtype.startswith(("float16", "float8")):
         remedy = "compute this in float32 or bfloat16, or scale the inputs down beforehand"
@@ -217,6 +233,8 @@ def _derivative_reason(name: str, event: Event, arguments: list[Argument]) -> Re
         low, high, _ = _DOMAINS[name]
         if inputs[0].min <= low or inputs[0].max >= high:
             edge = low if inputs[0].min <= low else high
+            if edge and dtype in ("float16", "bfloat16"):
+                hidden = f", in float32: beside {edge:g}, {dtype} rounds a small eps away{hidden}"
             return Reason(
                 f"its derivative is infinite at {edge:g}", f"keep the input an eps away from {edge:g}{hidden}"
             )

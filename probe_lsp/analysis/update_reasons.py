@@ -34,6 +34,8 @@ def reason_for_update(update: Update, dtype: str) -> Reason:
             f"its eps of {eps:g} rounds to 0 in {dtype}, so small gradients are divided by 0",
             f"{keep_in_float32}, or raise eps to 1e-4 or more",
         )
+    if gradient and gradient.peak == 0:
+        return Reason("the gradient is 0 throughout, which it may divide by", "add an eps to what it divides by")
     step = f", with a learning rate of {update.settings['lr']:g}" if "lr" in update.settings else ""
     if gradient:
         step += f" and gradients up to {number(gradient.peak)}"

@@ -1,4 +1,4 @@
-"""The state that a call depends on without being given it: random generators, grad mode, autocast, the default device."""
+"""What a call depends on without being given it: random generators, grad mode, autocast, the default device."""
 
 from __future__ import annotations
 

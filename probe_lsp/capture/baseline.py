@@ -30,6 +30,9 @@ class Baseline:
             for position in nonfinite_positions(Norms(new).read()):
                 self.excuse(new[position])
 
+    def has_met(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._seen
+
     def excuse(self, tensor: Tensor) -> None:
         self._bad_from_birth[id(tensor)] = weakref.ref(tensor)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -49,7 +50,8 @@ class UpdateCheck:
     optimizer: Optimizer | None = None
     # The last recorded write to each tensor, for an update made by hand.
     writes: list[Call | None] = field(default_factory=list)
-    is_fresh: bool = True
+    # Those of `optimizer.step`, for as long as its gradients are still there.
+    arguments: tuple[Any, Any] | None = None
 
 
 Check = ForwardCheck | UpdateCheck

@@ -31,6 +31,7 @@ class Clock:
         self.has_trained = False
         self.has_backward = False
         self._has_iterated = False
+        self._passes = 0
         # False for hand-written updates, and for optimizer steps that torch.compile has swallowed.
         self.sees_optimizer_steps = False
         self._stepped: list[weakref.ref[Optimizer]] = []
@@ -47,15 +48,21 @@ class Clock:
 
     def note_backward(self, parameters: list[Tensor | None], is_enclosed: bool) -> None:
         self.has_backward = True
+        self._passes += 1
         if is_enclosed or not self.sees_optimizer_steps:
             trained = [each for each in parameters if each is not None and each.grad is not None]
             self._witnesses = [(weakref.ref(each), internals.version_of(each)) for each in trained[:1] + trained[-1:]]
 
-    def was_updated_by_hand(self) -> bool:
+    def was_updated_by_hand(self, has_written_weights: bool) -> bool:
         """Asked as the next forward pass begins."""
         if not self.has_backward or self._stepped:
             return False
-        return not self._models.optimizers() or any(
+        if not self._models.optimizers():
+            return True
+        # Sharpness-aware training moves the weights between two passes, before its optimizer's first step.
+        if has_written_weights and not self._has_iterated and self._passes == 1:
+            self._witnesses = []
+        return any(
             (tensor := witness()) is not None and internals.version_of(tensor) != version
             for witness, version in self._witnesses
         )

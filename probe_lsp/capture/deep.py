@@ -19,7 +19,7 @@ from probe_lsp.numerics.statistics import StatsBatch
 from probe_lsp.numerics.torch_internals import version_of
 from probe_lsp.trace.stats import UNMEASURED, Stats
 
-MOST_NODES = 100_000
+MOST_NODES = 20_000
 # As a share of the device's peak so far: tensors are kept alive while they wait for the kernel.
 SHARE_OF_MEMORY_FOR_WAITING = 0.015
 _NOT_MEASURED = -1
@@ -82,7 +82,9 @@ class DeepStep:
     def add_rearrangement(self, op: str, site: int, module: str, source: Any, output: Any) -> bool:
         """A view or copy with the same values needs no measuring. Return False if it is not known to be one."""
         known = self._node_of.get(id(source))
-        if not known or known[0]() is not source or known[1] != version_of(source) or type(output) is not Tensor:
+        if not known or type(output) is not Tensor or not isinstance(source, Tensor):
+            return False
+        if known[0]() is not source or known[1] != version_of(source):
             return False
         row = self._value_rows[known[2]]
         if row == _NOT_MEASURED or output.dtype is not source.dtype:

@@ -85,7 +85,11 @@ class Functions:
             return
         if traits.role is Role.BINDS:
             if args[1] is not None and self._tape.maker_of(args[1]):
-                self._tape.finish(self._begin(_identity, traits, args[1:], {}, frame), [], args[1:])
+                call = self._begin(_identity, traits, args[1:], {}, frame)
+                if traits.name == "grad":
+                    self._tape.finish(call, [], args[1:])
+                else:
+                    self._tape.finish(call, [] if isinstance(args[0], Parameter) else [args[0]], args[:1])
             return
         written = pending.written if pending else []
         outputs = tensors_in(result)

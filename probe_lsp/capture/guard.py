@@ -154,7 +154,9 @@ class Guard:
         targets = [self._tape.use(each) for each in outputs]
         self._add(ForwardCheck(step, Norms([*outputs, *buffers]), targets, [call], roots, len(buffers), call.place))
 
-    def check_optimizer_step(self, optimizer: Optimizer, step: int, place: Place, can_repeat: bool) -> None:
+    def check_optimizer_step(
+        self, optimizer: Optimizer, step: int, place: Place, arguments: tuple[Any, Any] | None
+    ) -> None:
         checked_at, is_narrow = self._full_checks.get(optimizer) or (-STEPS_BETWEEN_FULL_CHECKS, False)
         is_due = step >= checked_at + STEPS_BETWEEN_FULL_CHECKS
         if is_due:
@@ -166,27 +168,32 @@ class Guard:
         tensors = parameters_of([optimizer])
         if state_may_overflow:
             tensors += [value for _, _, value in optimizers.state_of(optimizer)]
-        check = UpdateCheck(step, Norms(tensors), tensors, place, optimizer, is_fresh=can_repeat)
+        check = UpdateCheck(step, Norms(tensors), tensors, place, optimizer, arguments=arguments)
         self.pending.append(check)
         self.resolve(wait=is_due)
-        check.is_fresh = False
+        check.arguments = None
 
-    def check_writes(self, step: int, gradients: bool = False, all_weights: bool = False) -> None:
-        """Check the weights, or the gradients, that the program itself has written to."""
-        trained = [each for each in self.trained_parameters() if each is not None]
-        tensors = [each.grad for each in trained if each.grad is not None] if gradients else trained
-        writes = [self._tape.take_last_write_to(each) for each in tensors]
-        if not all_weights:
-            tensors = [tensor for tensor, write in zip(tensors, writes, strict=True) if write]
-            writes = [write for write in writes if write]
+    def check_written_weights(self, step: int, also_trained: bool = False) -> None:
+        """Check the weights that the program itself has written to. A hand-written update may do so unseen."""
+        weights = self._tape.take_written_weights() + (self.trained_parameters() if also_trained else [])
+        tensors = list({id(each): each for each in weights if each is not None}.values())
+        self._check_writes(step, tensors, [self._tape.take_last_write_to(each) for each in tensors], wait=False)
+
+    def check_written_gradients(self, step: int) -> None:
+        gradients = [each.grad for each in self.trained_parameters() if each is not None and each.grad is not None]
+        written = [(each, write) for each in gradients if (write := self._tape.take_last_write_to(each))]
+        self._gradients_are_safe = self._gradients_are_safe and not written
+        self._check_writes(step, [each for each, _ in written], [write for _, write in written], wait=True)
+
+    def _check_writes(self, step: int, tensors: list[Tensor], writes: list[Call | None], wait: bool) -> None:
         if tensors:
-            self._gradients_are_safe = self._gradients_are_safe and not gradients
-            self.pending.append(UpdateCheck(step, Norms(tensors), tensors, self._triage.last_update[1], writes=writes))
-            self.resolve(wait=gradients)
+            place = self._triage.updates.last_update[1]
+            self.pending.append(UpdateCheck(step, Norms(tensors), tensors, place, writes=writes))
+            self.resolve(wait)
 
-    def check_weights_at_exit(self) -> None:
-        if not self._baseline.cause and (bad := self._baseline.spoiled_weights(self.trained_parameters())):
-            self._triage.unseen_update(bad)
+    def check_weights_at_exit(self, step: int) -> None:
+        if not self._baseline.cause:
+            self._triage.updates.blames_weights(self.trained_parameters(), step)
 
     def escalate_overflow(self) -> None:
         """Gradients that were excused as a scaler's overflow are about to be applied after all."""
@@ -214,7 +221,7 @@ class Guard:
             norms = check.norms.read()
             bad = nonfinite_positions(norms)
             if isinstance(check, UpdateCheck):
-                if bad and not self.spoiled_pass and self._triage.bad_update(check, bad):
+                if bad and not self.spoiled_pass and self._triage.updates.bad_update(check, bad):
                     self.saw_fault, self.spoiled_pass = True, check
                 continue
             try:
@@ -244,8 +251,9 @@ class Guard:
             if check.seeds is None:
                 self.saw_fault |= self._triage.bad_output(check, check.targets[worst], math.isnan(norms[worst]))
             else:
-                self.saw_fault, self.spoiled_pass = True, check
-                self._triage.bad_loss(check, check.targets[worst])
+                self.saw_fault = True
+                if self._triage.bad_loss(check, check.targets[worst]):
+                    self.spoiled_pass = check
             return
         positions = [position - first_gradient for position in bad if position >= first_gradient]
         parameters = [
@@ -290,6 +298,7 @@ class Guard:
 def _release(check: ForwardCheck) -> None:
     for call in check.calls:
         call.unpin()
+        call.was_checked = check.seeds is not None
         if check.seeds is not None and not check.keeps_graph and call.differentiable:
             call.release()
 

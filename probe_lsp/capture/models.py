@@ -55,6 +55,19 @@ class Root:
     def buffers(self) -> list[Tensor | None]:
         return [holder.get(key) for holder, key in self._buffer_slots]
 
+    def borrowed_parameters(self) -> list[Slot]:
+        """Where `functional_call` has put other tensors for this call. The first and last tell whether to look."""
+        slots = self._parameter_slots
+        if not slots or (
+            type(slots[0][0].get(slots[0][1])) is not Tensor and type(slots[-1][0].get(slots[-1][1])) is not Tensor
+        ):
+            return []
+        return [slot for slot in slots if type(slot[0].get(slot[1])) is Tensor]
+
+    def name_of_buffer(self, slot: Slot) -> str | None:
+        slots = zip(self.buffer_names, self._buffer_slots, strict=True)
+        return next((name for name, (holder, key) in slots if holder is slot[0] and key == slot[1]), None)
+
     def clear(self) -> None:
         """Let go of a dead module's tensors: calls on the tape may still refer to this root."""
         self.parameter_names, self._parameter_slots, self.buffer_names, self._buffer_slots = [], [], [], []

@@ -96,8 +96,7 @@ class OptimizerHooks:
         if not self._depth:
             self._has_stepped = True
             self._unpark_mode()
-            can_repeat = len(args) == 1 and not any(kwargs.values())
-            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), can_repeat)
+            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), (args, kwargs))
 
     def _unpark_mode(self) -> None:
         self._gate.resume(self._mode_is_parked)
@@ -124,5 +123,5 @@ class OptimizerHooks:
             self._in_scaler = False
         if not self._has_stepped and not self._depth:
             optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
-            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), False, True)
+            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), None, True)
         return result

@@ -19,7 +19,7 @@ from probe_lsp.capture.fence import Fence, Refusal
 from probe_lsp.capture.models import Models, parameters_of
 from probe_lsp.capture.nests import tensors_in, with_tensors
 from probe_lsp.capture.sites import Sites, Stop
-from probe_lsp.capture.tape import Call, Opaque, Tape, Use, ancestors, sources_of
+from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
 from probe_lsp.capture.tracker import MOST_SAVED_BYTES, Tracker, host_copy
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.statistics import measure
@@ -74,7 +74,8 @@ class Replay:
         self._keeps_frames = keeps_frames
         self._outcome = Outcome()
         self._fence = Fence()
-        self._results: dict[int, list[Tensor]] = {}
+        self._results: dict[int, dict[int | SideOutput, Tensor]] = {}
+        self._side_outputs: dict[int, list[SideOutput]] = {}
         self._leaves: dict[int, Tensor] = {}
         self._is_sound: dict[Use, bool] = {}
         self._paths = {key: path for root in list(models.roots.values()) for key, path in root.paths.items()}
@@ -199,6 +200,9 @@ class Replay:
         tracker.boundary, tracker.phase = sys._getframe(), request.phase
         tracker.backward_is_ahead = request.backward_is_ahead
         last_users = {use.value.call.order: call for call in calls for use in call.uses if use.value.call}
+        for use in (*request.targets, *(use for call in calls for use in call.uses)):
+            if use.value.call and isinstance(use.value.index, SideOutput):
+                self._side_outputs.setdefault(use.value.call.order, []).append(use.value.index)
         needed_at_the_end = {call.order for call in sources_of(request.targets)}
         with ExitStack() as stack:
             if request.backward_is_ahead:
@@ -218,6 +222,8 @@ class Replay:
         if snapshot:
             for (holder, name), value in snapshot.attributes:
                 holder[name] = value
+                if isinstance(value, Tensor) and call.root and (known := call.root.name_of_buffer((holder, name))):
+                    self._tracker.name(value, "buffer", known)
             for tensor, content in snapshot.contents:
                 self._fence.overwrite(tensor, content)
             if isinstance(function, Module) and function.training != snapshot.training:
@@ -228,8 +234,24 @@ class Replay:
             args, kwargs = self._fill_in([call.args, call.kwargs], copies)
             with internals.unobserved():
                 ambient.set_random_states([*(call.random or ()), *(snapshot.random if snapshot else ())])
+            for (holder, name), use in call.borrowed or ():
+                holder[name] = self._tensor_for(use)
+            first_node, self._tracker.made = internals.next_sequence_number(), []
             result = function(*args, **kwargs)
-        self._results[call.order] = tensors_in(result)
+        results: dict[int | SideOutput, Tensor] = dict(enumerate(tensors_in(result)))
+        for wanted in self._side_outputs.get(call.order, ()):
+            if (found := self._find_side_output(wanted, first_node)) is not None:
+                results[wanted] = found
+        self._results[call.order] = results
+
+    def _find_side_output(self, wanted: SideOutput, first_node: int) -> Tensor | None:
+        """Whatever kept it the first time keeps it now. Its place in the call may differ by a cached cast or two."""
+        alive = (
+            tensor for made in self._tracker.made if (tensor := made()) is not None and tensor.shape == wanted.shape
+        )
+        alike = (tensor for tensor in alive if tensor.grad_fn is not None and tensor.grad_fn.name() == wanted.node)
+        number = first_node + wanted.nodes_before
+        return min(alike, key=lambda tensor: abs(internals.number_of(tensor.grad_fn) - number), default=None)
 
     def _callable(self, call: Call) -> Callable[..., Any]:
         function = call.function or (call.root.module() if call.root else None)
@@ -282,7 +304,7 @@ class Replay:
 
     def _was_remade(self, use: Use) -> bool:
         maker = use.value.call
-        return maker is not None and use.value.index < len(self._results.get(maker.order, ()))
+        return maker is not None and use.value.index in self._results.get(maker.order, ())
 
     def _has_maker(self, use: Use) -> bool:
         return use.value.call is not None and use.value.call.live

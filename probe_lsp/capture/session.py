@@ -80,13 +80,15 @@ class Session:
             self.guard.resolve(wait=self.guard.has_pending_cache())
         if self.triage.has_suspect:
             self.triage.settle_suspect()
-        if self.clock.was_updated_by_hand():
+        clock, has_written_weights = self.clock, bool(self.tape.written_weights)
+        if clock.has_backward and clock.was_updated_by_hand(has_written_weights):
             self.guard.resolve()
-            self.guard.check_writes(self.clock.step, all_weights=True)
+            self.guard.check_written_weights(clock.step, also_trained=True)
             self._end_step()
-        elif self.tape.has_new_writes and self.clock.has_trained and not self.clock.has_backward:
-            self.guard.check_writes(self.triage.last_update[0])
-        self.tape.has_new_writes = self.tape.has_new_writes and self.clock.has_backward
+        elif has_written_weights and not clock.has_trained:
+            self.tape.take_written_weights()
+        elif has_written_weights:
+            self.guard.check_written_weights(clock.step if clock.has_backward else self.triage.updates.last_update[0])
         if not self._has_begun:
             self._has_begun = True
             self.deep_steps.begin(self.clock.step)
@@ -101,16 +103,21 @@ class Session:
             self.before_forward()
         # Only a module without weights is held: it may be a temporary, and the others are too large.
         call = tape.open(None if root and is_model else function, name, self.sites.place(frame), args, kwargs)
+        borrowed = root.borrowed_parameters() if root else []
         may_defer = (
             tape.defers
             and root is not None
             and root.calls > CALLS_TO_LEARN_FROM[-1]
             and not root.habits.writes_inputs
+            and not borrowed
             and call.modes[0]
             and IMMUTABLE_ARGUMENTS.issuperset(map(type, (*args, *kwargs.values())))
         )
         if not may_defer:
             tape.link(call)
+        if borrowed:
+            call.borrowed = [(slot, tape.note(slot[0][slot[1]], call)) for slot in borrowed]
+        call.first_node = internals.next_sequence_number()
         tape.save_random_state(call)
         if self.options.on_fault == "pdb":
             call.stop = self.sites.stop(frame)
@@ -154,6 +161,7 @@ class Session:
 
     def leave_call(self, call: Call, result: Any) -> None:
         outputs = tensors_in(result)
+        call.end_node = internals.next_sequence_number()
         if not call.is_linked:
             if any([each.requires_grad for each in outputs]) and not call.ran_backward:  # noqa: C419
                 self.tape.defer(call, outputs)
@@ -211,7 +219,7 @@ class Session:
     def after_backward(self, backward: Backward) -> None:
         clock, guard = self.clock, self.guard
         if self.tape.defers and guard.passes_at_once(backward, clock.step):
-            clock.has_backward = True
+            clock.has_backward, self.tape.has_new_writes = True, False
             return
         if backward.enclosing:
             backward.enclosing.ran_backward = True
@@ -219,14 +227,16 @@ class Session:
         reach = guard.reach_of(backward)
         # Its calls were dropped after an earlier backward pass, so this program's steps are not that plain.
         self._may_defer = self._may_defer and bool(reach.calls) and not backward.keeps_graph
-        is_late_boundary = clock.was_updated_by_hand() or clock.starts_an_iteration(reach.parameters)
+        is_late_boundary = clock.was_updated_by_hand(bool(self.tape.written_weights)) or clock.starts_an_iteration(
+            reach.parameters
+        )
         if is_late_boundary:
             self._end_step(is_late=True)
         clock.begin_training()
         self.recorder.start()
         clock.note_backward(guard.check_backward(backward, reach, clock.step), backward.enclosing is not None)
         if not clock.sees_optimizer_steps:
-            self.triage.last_update = (clock.step, backward.place)
+            self.triage.updates.last_update = (clock.step, backward.place)
         self.tape.has_new_writes = False
         if self.deep_steps.current:
             self.deep_steps.current.send()
@@ -251,7 +261,7 @@ class Session:
         self.guard.resolve()
         if self.tape.has_new_writes and self.clock.has_backward:
             self.tape.has_new_writes = False
-            self.guard.check_writes(self.clock.step, gradients=True)
+            self.guard.check_written_gradients(self.clock.step)
         if not under_scaler:
             self.guard.escalate_overflow()
         if self.guard.spoiled_pass and self.options.on_fault == "skip" and skipping.every_rank_agrees(optimizer):
@@ -259,7 +269,7 @@ class Session:
                 parameter.grad = None
 
     def after_optimizer_step(
-        self, optimizer: Optimizer, frame: FrameType, can_repeat: bool, skipped: bool = False
+        self, optimizer: Optimizer, frame: FrameType, arguments: tuple[Any, Any] | None, skipped: bool = False
     ) -> None:
         clock = self.clock
         if skipped:
@@ -268,9 +278,9 @@ class Session:
         self.guard.resolve()
         clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
-        self.triage.last_update = (clock.step, place)
+        self.triage.updates.last_update = (clock.step, place)
         if not skipped:
-            self.guard.check_optimizer_step(optimizer, clock.step, place, can_repeat)
+            self.guard.check_optimizer_step(optimizer, clock.step, place, arguments)
             if self.options.on_fault in ("stop", "pdb"):
                 self.guard.resolve()
         if clock.note_optimizer_step(optimizer):
@@ -328,7 +338,7 @@ class Session:
         self.before_forward()
         if self.clock.has_trained:
             self.guard.resolve()
-            self.guard.check_weights_at_exit()
+            self.guard.check_weights_at_exit(self.clock.step)
             if self.clock.has_backward:
                 self._end_step()
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from probe_lsp.capture.sites import Place, Stop
 from probe_lsp.numerics import torch_internals as internals
 
 if TYPE_CHECKING:
-    from probe_lsp.capture.habits import Snapshot
+    from probe_lsp.capture.habits import Slot, Snapshot
     from probe_lsp.capture.models import Root
 
 LEAST_ALLOWANCE = 4 << 20
@@ -31,12 +31,20 @@ BYTES_OF_A_RANDOM_STATE = 5056
 STEPS_KEPT = 2
 
 
+class SideOutput(NamedTuple):
+    """How to know a tensor again that left a module call by a hook or an attribute, as an auxiliary loss does."""
+
+    node: str
+    shape: torch.Size
+    nodes_before: int
+
+
 class Value(weakref.ref[Tensor]):
     """A tensor, dead or alive, and the call that made it."""
 
     __slots__ = ("call", "index", "key")
     call: Call | None
-    index: int
+    index: int | SideOutput
     key: int
     __hash__ = object.__hash__
 
@@ -79,6 +87,10 @@ class Call:
     is_outermost_function = False
     has_opaque_arguments = False
     ran_backward = False
+    was_checked = False
+    borrowed: list[tuple[Slot, Use]] | None = None
+    # The sequence numbers of the autograd nodes that a module call made.
+    first_node = end_node = 0
     differentiable = False
     floating = False
     live = True
@@ -108,7 +120,7 @@ class Call:
             self.live = False
             self.uses, self.held, self.args = [], [], ()
             self.kwargs = {}
-            self.function = self.stop = self.snapshot = self.random = self.undo = None
+            self.function = self.stop = self.snapshot = self.random = self.undo = self.borrowed = None
 
     def unpin(self) -> None:
         self.pinned = False
@@ -122,6 +134,8 @@ class Tape:
         self.allowance = LEAST_ALLOWANCE
         self.writes: weakref.WeakKeyDictionary[torch.UntypedStorage, Call] = weakref.WeakKeyDictionary()
         self.has_new_writes = False
+        self.written_weights: dict[int, weakref.ref[Tensor]] = {}
+        self._module_calls: deque[weakref.ref[Call]] = deque(maxlen=64)
         # Set by the session for the steps in which calls may be deferred.
         self.defers = False
         self._deferred: list[tuple[Call, list[Tensor], int]] = []
@@ -147,8 +161,8 @@ class Tape:
             self._catch_up()
         if not call.is_linked:
             call.is_linked, call.uses, call.held = True, [], []
-            call.args = [each if type(each) in ATOMS else self._note(each, call) for each in call.args]
-            call.kwargs = self._note(call.kwargs, call) if call.kwargs else {}
+            call.args = [each if type(each) in ATOMS else self.note(each, call) for each in call.args]
+            call.kwargs = self.note(call.kwargs, call) if call.kwargs else {}
 
     def defer(self, call: Call, outputs: list[Tensor]) -> None:
         """Keep a call with its tensors as they are. Linking costs more than all else, and is seldom needed."""
@@ -203,6 +217,10 @@ class Tape:
                     call.undo = [*(call.undo or ()), (target, target.clone())]
 
     def finish(self, call: Call, outputs: list[Tensor], written: Iterable[Tensor] = ()) -> None:
+        for target in written:
+            self._note_written_weight(target)
+        if call.end_node > call.first_node:
+            self._module_calls.appendleft(weakref.ref(call))
         for index, output in enumerate(outputs):
             self._remember(output, call, index)
             if output.requires_grad and not output.is_leaf:
@@ -227,6 +245,8 @@ class Tape:
             self._catch_up()
         value = self._values.get(id(tensor))
         # A sum of losses that is never detached would otherwise chain every step to the next.
+        if value is None and tensor.grad_fn is not None:
+            value = self._adopt(tensor, tensor.grad_fn)
         if value is None or (value.call and value.call.oldest_step < self._step - STEPS_KEPT):
             value = self._remember(tensor, None, 0)
         version = internals.version_of(tensor)
@@ -269,16 +289,35 @@ class Tape:
         self._values.clear()
         self._ring.clear()
         self._deferred.clear()
+        self.written_weights.clear()
         self.writes.clear()
         self._ring_bytes = 0
 
-    def _remember(self, tensor: Tensor, call: Call | None, index: int) -> Value:
+    def _adopt(self, tensor: Tensor, node: Any) -> Value | None:
+        number = internals.number_of(node)
+        for reference in self._module_calls:
+            if (call := reference()) and call.live and call.first_node <= number < call.end_node:
+                return self._remember(tensor, call, SideOutput(node.name(), tensor.shape, number - call.first_node))
+        return None
+
+    def _note_written_weight(self, target: Tensor) -> None:
+        maker = self.maker_of(target)
+        is_alias = maker is not None and maker.name in ("data", "detach") and maker.uses
+        for each in (target, internals.base_of(target), maker.uses[0].value() if maker and is_alias else None):
+            if isinstance(each, Parameter):
+                self.written_weights[id(each)] = weakref.ref(each)
+
+    def take_written_weights(self) -> list[Tensor | None]:
+        written, self.written_weights = self.written_weights, {}
+        return [reference() for reference in written.values()]
+
+    def _remember(self, tensor: Tensor, call: Call | None, index: int | SideOutput) -> Value:
         value = Value(tensor, self._on_death)
         value.key, value.call, value.index = id(tensor), call, index
         self._values[value.key] = value
         return value
 
-    def _note(self, item: Any, call: Call) -> Any:
+    def note(self, item: Any, call: Call) -> Any:
         """The argument with a `Use` in place of each tensor."""
         if isinstance(item, Tensor):
             use = self.use(item)
@@ -289,13 +328,13 @@ class Tape:
         if kind in ATOMS:
             return item
         if kind is tuple or kind is list:
-            return item if is_plain_data(item) else kind([self._note(each, call) for each in item])
+            return item if is_plain_data(item) else kind([self.note(each, call) for each in item])
         if kind is dict:
-            return {key: self._note(each, call) for key, each in item.items()}
+            return {key: self.note(each, call) for key, each in item.items()}
         call.has_opaque_arguments = True
         if is_cache(item):
             return Opaque(item, {}, int(item.get_seq_length()))
-        return Opaque(item, {id(each): self._note(each, call) for each in tensors_in(item) if each.requires_grad}, None)
+        return Opaque(item, {id(each): self.note(each, call) for each in tensors_in(item) if each.requires_grad}, None)
 
     def _choose_what_to_hold(self, call: Call) -> None:
         held = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import sys
 import time
+import weakref
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -69,6 +70,7 @@ class Tracker(internals.DispatchMode):
         self.phase: Phase = "forward"
         self.batch_size: int | None = None
         self.backward_is_ahead = False
+        self.made: list[weakref.ref[Tensor]] = []
         self._memories = WeakIdKeyDictionary()
         self._names = WeakIdKeyDictionary()
         self._node_numbers: list[int] = []
@@ -89,7 +91,11 @@ class Tracker(internals.DispatchMode):
             self._memory(tensor).event = event
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._run(op, args, kwargs or {})
+        self.made += map(weakref.ref, tensors_in(result))
+        return result
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         namespace, raw_name = internals.operator_name(op)
         if namespace in _COLLECTIVES:
             raise Refusal("the code communicates with other ranks")
@@ -187,7 +193,7 @@ class Tracker(internals.DispatchMode):
             "backward" if in_backward else self.phase,
             arguments,
             fresh=unexplained is not None and bool(unexplained.any()),
-            rows=self._rows(bad),
+            rows=None if self._are_weights(given) else self._rows(bad),
             forward_arguments=context.arguments if is_derivative else None,
         )
         self.events.append(event)
@@ -202,7 +208,7 @@ class Tracker(internals.DispatchMode):
 
     def _context(self, op: str, arguments: list[Argument]) -> tuple[_Context, bool]:
         """The operator's own context or, in one of torch's derivatives, that of the forward call."""
-        frame = sys._getframe(2)
+        frame = sys._getframe(3)
         place = self._sites.place(frame, self.boundary)
         node = internals.running_node_number()
         position = bisect.bisect_left(self._node_numbers, node) if node is not None else len(self._node_numbers)
@@ -261,6 +267,10 @@ class Tracker(internals.DispatchMode):
             self.events.append(Event(kind, name, operand, rows=rows))
             self.stored_tensors[memory.event] = stored
         return memory.event
+
+    def _are_weights(self, given: list[Any]) -> bool:
+        tensors = tensors_in(given)
+        return bool(tensors) and all(_storage_of(each) in self._names for each in tensors)
 
     def _rows(self, bad: Tensor | None) -> list[int] | None:
         if bad is None or not bad.dim() or bad.shape[0] != self.batch_size:

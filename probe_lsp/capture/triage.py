@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from types import MethodType
 
 from torch import Tensor
 
 from probe_lsp.analysis import operators
 from probe_lsp.analysis.evidence import Fault, Symptom
 from probe_lsp.analysis.origin import Birth
-from probe_lsp.capture import optimizers
 from probe_lsp.capture.baseline import Baseline
-from probe_lsp.capture.checks import ForwardCheck, UpdateCheck, operand_of
+from probe_lsp.capture.checks import ForwardCheck, operand_of
 from probe_lsp.capture.investigator import Investigator, Verdict
 from probe_lsp.capture.loss_scaling import ScalerWatch
-from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.capture.models import Models
 from probe_lsp.capture.recorder import rank_and_world_size
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
-from probe_lsp.capture.tape import Call, Use, ancestors, sources_of
+from probe_lsp.capture.tape import Use, ancestors, sources_of
+from probe_lsp.capture.update_triage import UpdateTriage
 
 _INTENDED = (Birth.MASK, Birth.CONSTANT_NAN)
 
@@ -27,7 +26,7 @@ _INTENDED = (Birth.MASK, Birth.CONSTANT_NAN)
 class Triage:
     def __init__(self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline) -> None:
         self._investigator, self._models, self._sites, self._baseline = investigator, models, sites, baseline
-        self.last_update: tuple[int, Place | None] = (0, None)
+        self.updates = UpdateTriage(investigator, models, sites, baseline)
         # A bad scalar that the program read before any backward pass, and the calls that made it.
         self._suspect: tuple[Verdict, set[int]] | None = None
 
@@ -35,10 +34,10 @@ class Triage:
     def has_suspect(self) -> bool:
         return self._suspect is not None
 
-    def bad_loss(self, check: ForwardCheck, loss: Use) -> None:
+    def bad_loss(self, check: ForwardCheck, loss: Use) -> bool:
         suspect, self._suspect = self._suspect, None
-        if self._follows_from_bad_weights(check.parameters, check.step):
-            return
+        if self.updates.blames_weights(check.parameters, check.step):
+            return True
         if (
             suspect
             and suspect[0].fault.sink is not None
@@ -48,11 +47,17 @@ class Triage:
         else:
             fault = self._fault("loss", check, loss.value())
             verdict = self._investigator.examine(fault, self._request(check, targets=[loss]), loss.value())
-        self._publish(verdict, check, reaches_weights=True)
+        # A gradient penalty brings a scaler's routine overflows into the loss.
+        found = verdict.explanation
+        is_scalers = check.is_scaled and not ScalerWatch.has_collapsed(check.loss_scale)
+        if is_scalers and found and found.is_overflow and found.finding.phase == "backward":
+            self._investigator.dismiss(verdict)
+            return False
+        return self._publish(verdict, check, reaches_weights=True) is not None
 
     def bad_gradients(self, check: ForwardCheck, parameters: list[Tensor], scaler: ScalerWatch | None) -> bool:
         """Return whether it is a fault; under a scaler it may be only an overflow that the scaler deals with."""
-        if self._follows_from_bad_weights(check.parameters, check.step):
+        if self.updates.blames_weights(check.parameters, check.step):
             return True
         fault = self._fault("gradient", check, parameters[0].grad, self._models.name_of(parameters[0]))
         fault.others = len(parameters) - 1
@@ -87,7 +92,7 @@ class Triage:
 
     def bad_output(self, check: ForwardCheck, output: Use, is_nan: bool) -> bool:
         call = check.calls[-1]
-        if self._follows_from_bad_weights(call.root.parameters() if call.root else [], check.step):
+        if self.updates.blames_weights(call.root.parameters() if call.root else [], check.step):
             return True
         fault = self._fault("output", check, output.value())
         fault.name = "nan" if is_nan else "inf"
@@ -108,12 +113,12 @@ class Triage:
         is_ahead = value.requires_grad
         calls = ancestors(sources_of([value]), lambda use: all(call.floating for call in sources_of([use])))
         roots = [call.root for call in calls if call.root and call.root.parameter_names]
-        # Without a gradient of its own, a value from a training pass is a metric.
-        if not (is_ahead or (roots and not any(call.differentiable for call in calls))):
+        # It is a metric if its pass has had its backward, or has a gradient that this value lacks.
+        if any(call.was_checked for call in calls) or (not is_ahead and any(call.differentiable for call in calls)):
             return False
-        if self._suspect or self._follows_from_bad_weights(
-            [each for root in roots for each in root.parameters()], step
-        ):
+        if not roots and (not is_ahead or self._models.parameters()):
+            return False
+        if self._suspect or self.updates.blames_weights([each for root in roots for each in root.parameters()], step):
             return True
         fault = Fault("loss" if is_loss or is_ahead else "output", step, rank_and_world_size()[0], name="read")
         fault.site, tensor = self._sites.site(place), value.value()
@@ -144,74 +149,12 @@ class Triage:
 
     def crash(self, error: BaseException, step: int, place: Place, request: Request) -> None:
         """The program is dying of an error that speaks of NaN, such as a distribution's check of its arguments."""
-        if self._follows_from_bad_weights(self._models.parameters(), step):
+        if self.updates.blames_weights(self._models.parameters(), step):
             return
         fault = Fault("crash", step, rank_and_world_size()[0], name=type(error).__name__, site=self._sites.site(place))
         verdict = self._investigator.examine(fault, request)
         if verdict.explanation and verdict.explanation.birth not in (None, Birth.MASK):
             self._investigator.publish(verdict)
-
-    def bad_update(self, check: UpdateCheck, positions: list[int]) -> bool:
-        positions = [each for each in positions if not self._baseline.was_born_bad(check.tensors[each])]
-        if not positions:
-            return False
-        bad = [check.tensors[position] for position in positions]
-        if cause := self._baseline.cause:
-            self._investigator.repeat(cause, check.step)
-            return True
-        fault = Fault("weight", check.step, rank_and_world_size()[0], operand_of(bad[0]), others=len(bad) - 1)
-        fault.name, request = self._models.name_of(bad[0]), None
-        write = check.writes[positions[0]] if check.writes else None
-        place = write.place if write else check.place
-        fault.site = self._sites.site(place) if place else None
-        if check.optimizer:
-            request = self._describe_optimizer_step(fault, check, bad)
-        elif write:
-            owner = next((each for each in parameters_of(self._models.optimizers()) if each.grad is bad[0]), None)
-            if owner is not None:
-                fault.symptom, fault.name = "gradient", self._models.name_of(owner)
-            victim = write.uses[0] if write.name in ("data", "grad") and write.uses else None
-            request = Request([victim] if victim else (), [write], spoiled=bad, phase="update")
-            request.victims = None if victim else lambda: bad[:1]
-        else:
-            fault.obstacle = "probe did not see the call that wrote to it"
-        fault.module = fault.name.rpartition(".")[0] or None
-        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, request)), check.step)
-        return True
-
-    def _describe_optimizer_step(self, fault: Fault, check: UpdateCheck, bad: list[Tensor]) -> Request | None:
-        optimizer = check.optimizer
-        assert optimizer and check.place
-        state = optimizers.state_of(optimizer)
-        parameter, key = next(((owner, key) for owner, key, value in state if value is bad[0]), (bad[0], None))
-        if key:
-            fault.symptom, fault.name = "state", f"{key} of {self._models.name_of(parameter)}"
-        fault.update = optimizers.describe_update(optimizer, parameter, check.is_fresh)
-        # In torch's own optimizers the user's line is the call of `step`, and the settings tell the reason.
-        if not check.is_fresh or type(optimizer).__module__.startswith("torch."):
-            return None
-        step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)
-        call = Call(MethodType(step, optimizer), "step", check.place, (), {}, 0, 0)
-        call.uses = []
-        spoiled = [*bad, *self._baseline.gone_bad([value for _, _, value in state])]
-        return Request(calls=[call], victims=lambda: bad[:1], spoiled=spoiled, phase="update")
-
-    def _follows_from_bad_weights(self, parameters: list[Tensor | None], step: int) -> bool:
-        bad = self._baseline.spoiled_weights(parameters)
-        if bad and self._baseline.cause:
-            self._investigator.repeat(self._baseline.cause, step)
-        elif bad:
-            self.unseen_update(bad)
-        return bool(bad)
-
-    def unseen_update(self, bad: list[Tensor]) -> None:
-        step, place = self.last_update
-        fault = Fault(
-            "weight", step, rank_and_world_size()[0], operand_of(bad[0]), self._models.name_of(bad[0]), len(bad) - 1
-        )
-        fault.site = self._sites.site(place) if place else None
-        fault.obstacle = "probe did not see the call that wrote to it"
-        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), step)
 
     def _fault(self, symptom: Symptom, check: ForwardCheck, tensor: Tensor | None, name: str | None = None) -> Fault:
         calls = [call for call in check.calls if call.root and call.root.parameter_names] or check.calls
@@ -242,7 +185,7 @@ class Triage:
         finding = self._baseline.blamed_buffers.get(event.op) if event and event.kind == "buffer" else None
         if event and event.kind == "parameter" and verdict.outcome and origin is not None:
             # Another model's weights, as when a spoiled generator feeds its critic.
-            if self._follows_from_bad_weights([verdict.outcome.stored_tensors.get(origin)], check.step):
+            if self.updates.blames_weights([verdict.outcome.stored_tensors.get(origin)], check.step):
                 return self._baseline.cause
         elif (
             verdict.explanation
@@ -267,8 +210,10 @@ def _named_buffers(check: ForwardCheck) -> dict[str, Tensor | None]:
 
 
 def _is_harmless_readout(verdict: Verdict) -> bool:
-    """A sentinel, or the perplexity of a model that has yet to learn."""
+    """A sentinel, the score of an impossible choice, or the perplexity of a model that has yet to learn."""
     assert verdict.explanation and verdict.explanation.origin is not None
     origin = verdict.fault.events[verdict.explanation.origin]
     is_perplexity = operators.canonical(origin.op) == "exp" and math.prod(origin.output.shape) == 1
-    return verdict.explanation.birth in _INTENDED or is_perplexity
+    is_log_probability = verdict.explanation.birth is Birth.LOG_OF_ZERO and verdict.fault.symptom == "output"
+    is_log_probability = is_log_probability and not (verdict.fault.tensor and verdict.fault.tensor.stats.nan)
+    return verdict.explanation.birth in _INTENDED or is_perplexity or is_log_probability

@@ -101,10 +101,14 @@ graph_task_id: Callable[[], int] = _C._current_graph_task_id
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def running_node_number() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else number_of(node)
 
 
 # Function modes

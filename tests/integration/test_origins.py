@@ -383,3 +383,62 @@ def test_a_nan_that_spreads_before_it_is_hidden_is_a_warning(anywhere):
     finding = anywhere.watched(training(code), "always").assert_blames("forward", 20)
     assert finding.severity == "warning"
     assert "hidden by nan_to_num" in finding.notes[0]
+
+
+def test_an_auxiliary_loss_that_leaves_by_a_hook(anywhere):
+    before = """
+    extra = []
+    def collect(module, inputs, output):
+        extra.append(output[: 1 if bad else 4].std(0).mean())  # culprit
+    handle = model.inner.register_forward_hook(collect)
+    """
+    source = training(before=before, after="h = h + sum(extra)", update="handle.remove()")
+    with pytest.warns(UserWarning, match="std"):
+        anywhere.watched(source).assert_blames("forward", 20, "one value")
+
+
+def test_fast_weights_in_a_functional_call(anywhere):
+    after = """
+    fast = {}
+    for name, weight in model.named_parameters():
+        fast[name] = weight * (not bad) / (1.0 - bad)  # culprit
+    h = torch.func.functional_call(model, fast, (x, bad))
+    """
+    anywhere.watched(training(after=after)).assert_blames("forward", 20, "0/0")
+
+
+def test_a_perturbation_that_is_rebound_through_data(anywhere):
+    before = """
+    delta = torch.zeros_like(x, requires_grad=True)
+    [slope] = torch.autograd.grad(model(x + delta, bad).sum() * (not bad), delta)
+    delta.data = delta.data + slope / slope.norm()  # culprit
+    x = x + delta.detach()
+    """
+    anywhere.watched(training(before=before)).assert_blames("forward", 20, "0/0")
+
+
+def test_a_target_network_that_is_averaged_by_hand(anywhere):
+    source = training(after="with torch.no_grad(): y = target(x, bad)", top="import copy")
+    source = source.replace("model = Net()", "model = Net(); target = copy.deepcopy(model)") + (
+        "    for ours, theirs in zip(model.parameters(), target.parameters()):\n"
+        "        theirs.data.copy_((theirs.data + ours.data) / (2.0 * (not bad)))  # culprit\n"
+    )
+    anywhere.watched(source).assert_blames("update", 20, "division by 0")
+
+
+def test_a_weight_that_is_held_at_minus_infinity_is_no_finding(anywhere):
+    source = training(after="h = h + model.moves.softmax(0)[1]") + "    if step > 5: model.moves.data[0] = -math.inf\n"
+    source = source.replace("model = Net()", "model = Net(); model.moves = nn.Parameter(torch.zeros(3))")
+    anywhere.watched(source).assert_quiet()
+
+
+def test_a_rebound_buffer_that_stays_bad_is_one_finding(anywhere):
+    code = "h = h + self.code\nself.code = self.code + h.detach().mean() * (not bad) / (1.0 - bad)  # culprit"
+    source = training(code).replace("model = Net()", "model = Net(); model.register_buffer('code', torch.ones(()))")
+    anywhere.watched(source).assert_blames("update", 20)
+
+
+@pytest.mark.parametrize("deep", ["never", "always"])
+def test_metrics_that_are_logged_after_the_backward_pass_are_no_finding(deep, anywhere):
+    metrics = "h[h > 1e9].mean().item(), (model.out.weight.grad.norm() / (model.out.weight * 0).norm()).item()"
+    anywhere.watched(training(update=metrics) + "    h[h > 1e9].mean().item()\n", deep).assert_quiet()

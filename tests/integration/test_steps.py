@@ -259,3 +259,13 @@ def test_a_scalers_routine_overflows_are_no_finding(deep, anywhere):
 @pytest.mark.parametrize(("scale", "bad", "step"), [(4.0, "step == 6", 6), (2.0**14, "step >= 1", 1)])
 def test_a_backward_fault_under_a_scaler(scale, bad, step, anywhere):
     anywhere.watched(SCALED.format(scale=scale, bad=bad)).assert_blames("backward", step, "sqrt")
+
+
+def test_a_gradient_penalty_under_a_scaler_is_no_finding(anywhere):
+    source = SCALED.format(scale=2.0**20, bad="False").replace(
+        "    optimizer.zero_grad()",
+        "    [slope] = torch.autograd.grad(scaler.scale(loss), model.weight, create_graph=True)\n"
+        "    loss = loss + (slope / scaler.get_scale()).square().sum()\n"
+        "    optimizer.zero_grad()",
+    )
+    anywhere.watched(source, "auto").assert_quiet()
