@@ -6,6 +6,7 @@ import math
 import time
 import weakref
 from collections import deque
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,6 +28,7 @@ from probe_lsp.trace.stats import Packed
 MOST_PENDING_CHECKS = 16
 STEPS_BETWEEN_FULL_CHECKS = 256
 LEAST_MANUAL_LOSS_SCALE = 128
+_NOWHERE = Place(None, None)
 
 
 class Backward(NamedTuple):
@@ -36,7 +38,7 @@ class Backward(NamedTuple):
     seeds: list[Tensor | None]
     keeps_graph: bool
     returned: dict[int, Tensor | None] | None
-    place: Place
+    frame: FrameType
     enclosing: Call | None
 
 
@@ -108,7 +110,7 @@ class Guard:
         roots = self._tape.deferred_roots()
         if roots is None or self.pending or backward.enclosing or backward.keeps_graph or backward.returned is not None:
             return False
-        check = self._start_backward_check(backward, Reach([], roots, []), step)
+        check = self._start_backward_check(backward, Reach([], roots, []), step, _NOWHERE)
         if not check.norms.is_ready() or not math.isfinite(sum(norms := check.norms.read())):
             return False
         self.scaler = None
@@ -116,9 +118,9 @@ class Guard:
         self._tape.drop_deferred_with_gradient()
         return True
 
-    def check_backward(self, backward: Backward, reach: Reach, step: int) -> list[Tensor | None]:
+    def check_backward(self, backward: Backward, reach: Reach, step: int, place: Place) -> list[Tensor | None]:
         """Return the parameters that are being checked."""
-        check = self._start_backward_check(backward, reach, step)
+        check = self._start_backward_check(backward, reach, step, place)
         self.scaler = None
         check.targets = [self._tape.use(each) for each in backward.losses]
         check.keeps_graph, check.enclosing = backward.keeps_graph, backward.enclosing
@@ -126,7 +128,7 @@ class Guard:
         self._add(check)
         return check.parameters
 
-    def _start_backward_check(self, backward: Backward, reach: Reach, step: int) -> ForwardCheck:
+    def _start_backward_check(self, backward: Backward, reach: Reach, step: int, place: Place) -> ForwardCheck:
         parameters: list[Tensor | None] = []
         buffers: list[Tensor | None] = []
         for root in reach.roots:
@@ -144,9 +146,7 @@ class Guard:
         # What is not a scalar is no loss, and may hold a mask's infinities.
         losses = [each if each.numel() == 1 else None for each in backward.losses]
         norms = Norms([*losses, *buffers, *gradients, scale])
-        return ForwardCheck(
-            step, norms, [], reach.calls, reach.roots, len(buffers), backward.place, backward.seeds, parameters
-        )
+        return ForwardCheck(step, norms, [], reach.calls, reach.roots, len(buffers), place, backward.seeds, parameters)
 
     def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
         roots = [call.root] if call.root and call.snapshot and call.snapshot.training else []

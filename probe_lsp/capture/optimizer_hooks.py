@@ -51,13 +51,13 @@ class OptimizerHooks:
             self._depth = 0
             self._unpark_mode()
 
-    def _is_watching(self) -> bool:
+    def _is_watching(self, began_watched: bool = False) -> bool:
         if not self._gate.is_open or get_ident() != self._gate.thread_id:
             return False
         if replay := self._session.investigator.replay:
             replay.refuse_optimizer_step()
             return False
-        return self._gate.is_watchable()
+        return began_watched or self._gate.is_watchable()
 
     @never_compiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -90,7 +90,7 @@ class OptimizerHooks:
 
     @never_compiled
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling() or not self._is_watching():
+        if is_dynamo_compiling() or not self._is_watching(began_watched=self._depth > 0):
             return
         self._depth = max(0, self._depth - 1)
         if not self._depth:

@@ -224,7 +224,7 @@ class Session:
         if backward.enclosing:
             backward.enclosing.ran_backward = True
             self.tape.link(backward.enclosing)
-        reach = guard.reach_of(backward)
+        reach, place = guard.reach_of(backward), self.sites.place(backward.frame)
         # Its calls were dropped after an earlier backward pass, so this program's steps are not that plain.
         self._may_defer = self._may_defer and bool(reach.calls) and not backward.keeps_graph
         is_late_boundary = clock.was_updated_by_hand(bool(self.tape.written_weights)) or clock.starts_an_iteration(
@@ -234,9 +234,9 @@ class Session:
             self._end_step(is_late=True)
         clock.begin_training()
         self.recorder.start()
-        clock.note_backward(guard.check_backward(backward, reach, clock.step), backward.enclosing is not None)
+        clock.note_backward(guard.check_backward(backward, reach, clock.step, place), backward.enclosing is not None)
         if not clock.sees_optimizer_steps:
-            self.triage.updates.last_update = (clock.step, backward.place)
+            self.triage.updates.last_update = (clock.step, place)
         self.tape.has_new_writes = False
         if self.deep_steps.current:
             self.deep_steps.current.send()
@@ -258,7 +258,8 @@ class Session:
             self._end_step()
         self.models.engage(optimizer)
         self.clock.note_optimizer_hook()
-        self.guard.resolve()
+        if self.guard.pending:
+            self.guard.resolve()
         if self.tape.has_new_writes and self.clock.has_backward:
             self.tape.has_new_writes = False
             self.guard.check_written_gradients(self.clock.step)
@@ -275,8 +276,10 @@ class Session:
         if skipped:
             self.models.engage(optimizer)
             clock.note_optimizer_hook()
-        self.guard.resolve()
-        clock.begin_training(after_first_step=not skipped)
+        if self.guard.pending:
+            self.guard.resolve()
+        if not clock.has_trained:
+            clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
         self.triage.updates.last_update = (clock.step, place)
         if not skipped:

@@ -36,7 +36,7 @@ class Norms:
                 continue
             if is_readable_as_it_is(tensor):
                 if tensor.is_cpu:
-                    norm = cpu_norm(tensor) if tensor.dim() else tensor.item()
+                    norm = cpu_norm(tensor)
                     # Infinite or NaN may only mean that the squares overflowed.
                     if norm - norm == 0:
                         self._norms[position] = norm

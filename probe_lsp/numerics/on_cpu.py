@@ -71,9 +71,13 @@ def cpu_moments(values: Tensor, kernel: Kernel | None = None) -> Moments:
 
 
 def cpu_norm(values: Tensor) -> float:
-    """Of a contiguous tensor, in its own precision: what is not finite may only have overflowed."""
+    """Of a contiguous tensor, in its own precision: Inf may only be an overflow. A scalar keeps its sign."""
+    dimensions = values.dim()
+    if not dimensions:
+        return values.item()
     if values.dtype is not torch.float32:
         return float(torch.linalg.vector_norm(values).item())
+    if dimensions > 1:
+        values = values.flatten()
     # BLAS is more than twice as fast as torch's own norm.
-    values = values.flatten()
     return math.sqrt(values.dot(values).item())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -49,9 +48,11 @@ class Packed(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, numbers: Sequence[float]) -> Packed:
-        with suppress(OverflowError):
+        try:
             if not any(map(_SMALLEST_FLOAT32.__gt__, filter(None, map(abs, numbers)))):
                 return cls(False, struct.pack(f"<{len(numbers)}f", *numbers))
+        except OverflowError:
+            pass
         return cls(True, struct.pack(f"<{len(numbers)}d", *numbers))
 
     def numbers(self) -> tuple[float, ...]:
