@@ -68,5 +68,13 @@ def hide_frames(error: BaseException) -> None:
     error.__traceback__ = following
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error, and those that it was raised from or while handling."""
+    chain = [error]
+    for each in chain:
+        chain += [e for e in (each.__cause__, each.__context__) if e and not any(e is known for known in chain)]
+    return chain
+
+
 def _is_own_detour(entry: TracebackType) -> bool:
     return getattr(entry.tb_frame.f_locals.get("mode"), "is_probe", False) is True

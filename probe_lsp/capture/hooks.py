@@ -21,7 +21,7 @@ from torch.nn.modules.module import (
 
 from probe_lsp.capture.backward_hook import BackwardHook
 from probe_lsp.capture.call_hooks import CallHooks
-from probe_lsp.capture.camouflage import hide_frames
+from probe_lsp.capture.camouflage import chain_of, hide_frames
 from probe_lsp.capture.function_mode import FunctionMode
 from probe_lsp.capture.functions import Functions
 from probe_lsp.capture.gate import Function, Gate
@@ -120,7 +120,8 @@ class Hooks:
 
     def _exception_hook(self, original: Callable[..., object]) -> Function:
         def excepthook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-            hide_frames(error)
+            for each in chain_of(error):
+                hide_frames(each)
             original(kind, error, error.__traceback__)
             if isinstance(error, Exception):
                 with suppress(SystemExit):

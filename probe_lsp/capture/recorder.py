@@ -149,6 +149,7 @@ class Recorder:
                 else:
                     records += self._reduce(self._store_tensors(item) if isinstance(item, _WithTensors) else item)
             self._store_and_print(records)
+            self._stalled = False
             for event in waiting:
                 event.set()
             if self._summary.ended and waiting and not self._queue:

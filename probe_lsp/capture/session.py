@@ -337,6 +337,7 @@ class Session:
                 holder.forget_tensors()
 
     def finish(self) -> None:
+        self._has_begun = True
         self.guard.resolve()
         self.before_forward()
         if self.clock.has_trained:

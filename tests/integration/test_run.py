@@ -53,7 +53,10 @@ def test_an_uncaught_error_has_the_same_traceback(deep, scripts, shell):
     try:
         Net(2, 2)(torch.ones(1, 2))
     finally:
-        F.mse_loss(torch.ones(2), torch.ones(2)).backward()
+        try:
+            F.mse_loss(torch.ones(2), torch.ones(2)).backward()
+        finally:
+            F.cross_entropy(torch.ones(2, 2), torch.ones(3))
     """
     script = scripts.write(source)
     plain, watched = shell("python", script), shell("probe", "run", "--deep", deep, script)
