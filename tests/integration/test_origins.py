@@ -442,3 +442,18 @@ def test_a_rebound_buffer_that_stays_bad_is_one_finding(anywhere):
 def test_metrics_that_are_logged_after_the_backward_pass_are_no_finding(deep, anywhere):
     metrics = "h[h > 1e9].mean().item(), (model.out.weight.grad.norm() / (model.out.weight * 0).norm()).item()"
     anywhere.watched(training(update=metrics) + "    h[h > 1e9].mean().item()\n", deep).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("first_line", "encoding", "newline"),
+    [("", "utf-8-sig", "\r\n"), ("# coding: latin-1", "latin-1", "\n"), ("\f", "utf-8", "\n")],
+)
+def test_a_script_as_editors_save_it(first_line, encoding, newline, scripts):
+    source = scripts.write(training("é = 'ü' and torch.log(h.abs() + 1 - 9 * bad)\nh = é")).read_text()
+    path = scripts.folder / "mes modèles.py"
+    path.write_text(f"{first_line}\n{source}", encoding=encoding, newline=newline)
+
+    place = scripts.watched(path).findings[0].location
+
+    assert (place.file, place.line) == (str(path), 11)
+    assert place.text[place.column - 1 : place.end_column - 1] == "torch.log(h.abs() + 1 - 9 * bad)"
