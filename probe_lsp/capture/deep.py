@@ -76,7 +76,7 @@ class DeepStep:
             if version and internals.is_ordinary(output):
                 self._last_write[output.untyped_storage().data_ptr()] = node
             # A hook on the autograd node, unlike one on a module, leaves the order of gradient sums alone.
-            if (maker := output.grad_fn) is not None:
+            if (maker := internals.node_of(output)) is not None:
                 maker.register_prehook(_GradientHook(self._reference, node, output.output_nr))
 
     def add_rearrangement(self, op: str, site: int, module: str, source: Any, output: Any) -> bool:

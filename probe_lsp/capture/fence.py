@@ -113,7 +113,7 @@ class Fence:
             self._preserve(child, depth - 1, trusted)
 
     def _preserve_tensor(self, tensor: Tensor) -> None:
-        if type(tensor) in PLAIN_TYPES and tensor.is_leaf and internals.is_ordinary(tensor):
+        if type(tensor) in PLAIN_TYPES and internals.is_leaf(tensor) and internals.is_ordinary(tensor):
             self._exits.callback(_rebind, tensor, tensor.data, tensor.grad, tensor.requires_grad)
 
     def _preserve_container(self, container: Any) -> list[Any]:
@@ -168,9 +168,9 @@ def _copy(target: Tensor, content: Tensor) -> None:
 def _rebind(tensor: Tensor, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
     if tensor.data_ptr() != data.data_ptr():
         tensor.data = data
-    if tensor.is_leaf and tensor.requires_grad != requires_grad:
+    if internals.is_leaf(tensor) and tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad
-    if tensor.is_leaf and tensor.grad is not gradient:
+    if internals.is_leaf(tensor) and tensor.grad is not gradient:
         tensor.grad = gradient
 
 

@@ -96,7 +96,7 @@ class Functions:
         if not written and (not outputs or (args and result is args[0])):
             return
         call = (pending and pending.call) or self._begin(function, traits, args, kwargs, frame)
-        uses_parameter = any([each.requires_grad and each.is_leaf for each in call.held])  # noqa: C419
+        uses_parameter = any([each.requires_grad and internals.is_leaf(each) for each in call.held])  # noqa: C419
         self._tape.finish(call, outputs, written)
         self.computed = self.computed or not traits.only_moves
         if uses_parameter and call.differentiable:

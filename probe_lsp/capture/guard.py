@@ -85,7 +85,7 @@ class Guard:
         calls = ancestors(filter(None, map(self._tape.maker_of, backward.losses)), lambda use: use.requires_grad)
         roots = list({id(call.root): call.root for call in (*calls, backward.enclosing) if call and call.root}.values())
         used = (use.value() for call in calls for use in call.uses if use.requires_grad)
-        loose = {id(each): each for each in used if each is not None and each.is_leaf}
+        loose = {id(each): each for each in used if each is not None and internals.is_leaf(each)}
         reach = Reach(calls, roots, list(loose.values()))
         if idle := self._models.idle_optimizers():
             # What a compiled function reaches shows only in the gradients, of the newest optimizer at a guess.

@@ -53,7 +53,9 @@ class Habits:
         with internals.unobserved():
             snapshot.contents = [(each, each.clone()) for each in buffers if _is_small(each)]
             if self.writes_inputs:
-                snapshot.inputs = {i: each.clone() for i, each in enumerate(inputs) if _is_plain(each) and each.is_leaf}
+                snapshot.inputs = {
+                    i: each.clone() for i, each in enumerate(inputs) if _is_plain(each) and internals.is_leaf(each)
+                }
         copies = (*snapshot.inputs.values(), *(copy for _, copy in snapshot.contents))
         snapshot.size = sum(copy.nbytes for copy in copies)
         return snapshot

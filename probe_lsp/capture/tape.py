@@ -223,14 +223,14 @@ class Tape:
             self._module_calls.appendleft(weakref.ref(call))
         for index, output in enumerate(outputs):
             self._remember(output, call, index)
-            if output.requires_grad and not output.is_leaf:
+            if output.requires_grad and internals.node_of(output) is not None:
                 call.differentiable = True
         call.floating = bool(outputs) and outputs[0].is_floating_point()
         for target in written:
             if internals.is_ordinary(target):
                 self.writes[target.untyped_storage()] = call
                 self.has_new_writes = True
-                call.differentiable = call.differentiable or not target.is_leaf
+                call.differentiable = call.differentiable or internals.node_of(target) is not None
         self._choose_what_to_hold(call)
         if call.differentiable:
             self._has_linked_gradient = True
@@ -245,8 +245,8 @@ class Tape:
             self._catch_up()
         value = self._values.get(id(tensor))
         # A sum of losses that is never detached would otherwise chain every step to the next.
-        if value is None and tensor.grad_fn is not None:
-            value = self._adopt(tensor, tensor.grad_fn)
+        if value is None and (node := internals.node_of(tensor)) is not None:
+            value = self._adopt(tensor, node)
         if value is None or (value.call and value.call.oldest_step < self._step - STEPS_KEPT):
             value = self._remember(tensor, None, 0)
         version = internals.version_of(tensor)

@@ -38,6 +38,22 @@ def version_of(tensor: torch.Tensor) -> int:
         return 0
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """The tensor's `grad_fn`. torch raises when asked that of some views whose base has since been written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """As the attribute, which raises in the same cases. Such a view is no leaf, and has no node either."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
+
+
 def set_version(tensor: torch.Tensor, version: int) -> None:
     if not tensor.is_inference():
         _C._autograd._unsafe_set_version_counter((tensor,), (version,))

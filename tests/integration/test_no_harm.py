@@ -113,6 +113,18 @@ HEALTHY = {
         print(torch.fx.symbolic_trace(model[0]).code, traced(torch.ones(1, 5)))
         print(torch.export.export(model[0], (torch.ones(1, 5),)).graph)
     """,
+    "views of weights that outlive an update": """
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with torch.no_grad():
+            row = model.weight[0]
+        for step in range(4):
+            model(torch.randn(3, 4)).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                model.weight[1].zero_()
+                extra = row.mul_(0.5) * 2
+    """,
     "the user's own modes, and swapped tensors": """
         from torch.utils.flop_counter import FlopCounterMode
         model = nn.Linear(4, 4)
