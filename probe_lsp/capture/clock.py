@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.capture.sites import Place
 from probe_lsp.numerics import torch_internals as internals
 
 FIRST_DEEP_STEPS = 16
@@ -34,6 +35,8 @@ class Clock:
         self._passes = 0
         # False for hand-written updates, and for optimizer steps that torch.compile has swallowed.
         self.sees_optimizer_steps = False
+        # The step in which the weights last changed, and the call that changed them.
+        self.last_update: tuple[int, Place | None] = (0, None)
         self._stepped: list[weakref.ref[Optimizer]] = []
         self._witnesses: list[tuple[weakref.ref[Tensor], int]] = []
 

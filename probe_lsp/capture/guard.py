@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from probe_lsp.capture import optimizers
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.checks import Check, ForwardCheck, UpdateCheck
+from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.loss_scaling import ScalerWatch
 from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.sites import Place
@@ -54,7 +55,8 @@ class Reach(NamedTuple):
 
 
 class Guard:
-    def __init__(self, tape: Tape, models: Models, baseline: Baseline, triage: Triage) -> None:
+    def __init__(self, tape: Tape, models: Models, baseline: Baseline, triage: Triage, clock: Clock) -> None:
+        self._clock = clock
         self._tape, self._models, self._baseline, self._triage = tape, models, baseline, triage
         self.pending: deque[Check] = deque()
         self.scaler: Any = None
@@ -187,7 +189,7 @@ class Guard:
 
     def _check_writes(self, step: int, tensors: list[Tensor], writes: list[Call | None], wait: bool) -> None:
         if tensors:
-            place = self._triage.updates.last_update[1]
+            place = self._clock.last_update[1]
             self.pending.append(UpdateCheck(step, Norms(tensors), tensors, place, writes=writes))
             self.resolve(wait)
 

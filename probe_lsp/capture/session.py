@@ -56,8 +56,8 @@ class Session:
         )
         self.investigator = Investigator(options, self.recorder, self.tape, self.models, self.sites, around)
         self._baseline = Baseline()
-        self.triage = Triage(self.investigator, self.models, self.sites, self._baseline)
-        self.guard = Guard(self.tape, self.models, self._baseline, self.triage)
+        self.triage = Triage(self.investigator, self.models, self.sites, self._baseline, self.clock)
+        self.guard = Guard(self.tape, self.models, self._baseline, self.triage, self.clock)
         self.failed_call: Call | None = None
         self._gaps: set[str] = set()
         self._step_began = time.monotonic()
@@ -88,7 +88,7 @@ class Session:
         elif has_written_weights and not clock.has_trained:
             self.tape.take_written_weights()
         elif has_written_weights:
-            self.guard.check_written_weights(clock.step if clock.has_backward else self.triage.updates.last_update[0])
+            self.guard.check_written_weights(clock.step if clock.has_backward else clock.last_update[0])
         if not self._has_begun:
             self._has_begun = True
             self.deep_steps.begin(self.clock.step)
@@ -236,7 +236,7 @@ class Session:
         self.recorder.start()
         clock.note_backward(guard.check_backward(backward, reach, clock.step, place), backward.enclosing is not None)
         if not clock.sees_optimizer_steps:
-            self.triage.updates.last_update = (clock.step, place)
+            clock.last_update = (clock.step, place)
         self.tape.has_new_writes = False
         if self.deep_steps.current:
             self.deep_steps.current.send()
@@ -281,7 +281,7 @@ class Session:
         if not clock.has_trained:
             clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
-        self.triage.updates.last_update = (clock.step, place)
+        clock.last_update = (clock.step, place)
         if not skipped:
             self.guard.check_optimizer_step(optimizer, clock.step, place, arguments)
             if self.options.on_fault in ("stop", "pdb"):

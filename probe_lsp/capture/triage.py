@@ -11,6 +11,7 @@ from probe_lsp.analysis.evidence import Fault, Symptom
 from probe_lsp.analysis.origin import Birth
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.checks import ForwardCheck, operand_of
+from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.investigator import Investigator, Verdict
 from probe_lsp.capture.loss_scaling import ScalerWatch
 from probe_lsp.capture.models import Models
@@ -24,9 +25,11 @@ _INTENDED = (Birth.MASK, Birth.CONSTANT_NAN)
 
 
 class Triage:
-    def __init__(self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline) -> None:
+    def __init__(
+        self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline, clock: Clock
+    ) -> None:
         self._investigator, self._models, self._sites, self._baseline = investigator, models, sites, baseline
-        self.updates = UpdateTriage(investigator, models, sites, baseline)
+        self.updates = UpdateTriage(investigator, models, sites, baseline, clock)
         # A bad scalar that the program read before any backward pass, and the calls that made it.
         self._suspect: tuple[Verdict, set[int]] | None = None
 
@@ -49,11 +52,8 @@ class Triage:
             verdict = self._investigator.examine(fault, self._request(check, targets=[loss]), loss.value())
         # A gradient penalty brings a scaler's routine overflows into the loss.
         found = verdict.explanation
-        is_scalers = check.is_scaled and not ScalerWatch.has_collapsed(check.loss_scale)
-        if is_scalers and found and found.is_overflow and found.finding.phase == "backward":
-            self._investigator.dismiss(verdict)
-            return False
-        return self._publish(verdict, check, reaches_weights=True) is not None
+        is_scalers = check.is_scaled and found and found.finding.phase == "backward"
+        return self._settle(verdict, check, bool(is_scalers and found and found.is_overflow))
 
     def bad_gradients(self, check: ForwardCheck, parameters: list[Tensor], scaler: ScalerWatch | None) -> bool:
         """Return whether it is a fault; under a scaler it may be only an overflow that the scaler deals with."""
@@ -67,7 +67,11 @@ class Triage:
             fault.step = scaler.first_step_of_streak
         verdict = self._investigator.examine(fault, request)
         is_overflow = verdict.explanation and (fault.sink is None or verdict.explanation.is_overflow)
-        if scaler and is_overflow and not scaler.has_collapsed(check.loss_scale):
+        return self._settle(verdict, check, bool(scaler and is_overflow))
+
+    def _settle(self, verdict: Verdict, check: ForwardCheck, is_scaled_overflow: bool) -> bool:
+        """Return whether a bad pass is a fault, and not an overflow that the scaler answers by itself."""
+        if is_scaled_overflow and not ScalerWatch.has_collapsed(check.loss_scale):
             self._investigator.dismiss(verdict)
             return False
         return self._publish(verdict, check, reaches_weights=True) is not None

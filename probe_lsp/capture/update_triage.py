@@ -11,6 +11,7 @@ from probe_lsp.analysis.origin import Birth
 from probe_lsp.capture import optimizers
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.checks import UpdateCheck, operand_of
+from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.investigator import Investigator
 from probe_lsp.capture.models import Models, parameters_of
 from probe_lsp.capture.recorder import rank_and_world_size
@@ -22,9 +23,11 @@ _UNSEEN = "probe did not see the call that wrote to it"
 
 
 class UpdateTriage:
-    def __init__(self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline) -> None:
+    def __init__(
+        self, investigator: Investigator, models: Models, sites: Sites, baseline: Baseline, clock: Clock
+    ) -> None:
         self._investigator, self._models, self._sites, self._baseline = investigator, models, sites, baseline
-        self.last_update: tuple[int, Place | None] = (0, None)
+        self._clock = clock
 
     def bad_update(self, check: UpdateCheck, positions: list[int]) -> bool:
         """Return whether it is a fault."""
@@ -51,7 +54,7 @@ class UpdateTriage:
         """Whether some of these have gone bad in training, which then accounts for whatever they compute."""
         bad = self._baseline.spoiled_weights(parameters)
         if bad and not self._is_consequence(step):
-            fault = self._fault(bad, *self.last_update)
+            fault = self._fault(bad, *self._clock.last_update)
             self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), fault.step)
         return bool(bad)
 

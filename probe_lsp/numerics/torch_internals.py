@@ -268,11 +268,7 @@ def is_plain_eager() -> bool:
 
 def is_diverted() -> bool:
     """Whether a module that began as plain eager code is now inside a transform, an export or a graph capture."""
-    return bool(
-        _transforms_active()
-        or torch.compiler._is_compiling_flag
-        or (torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing())
-    )
+    return bool(_transforms_active() or torch.compiler._is_compiling_flag or is_capturing_cuda_graph())
 
 
 def is_capturing_cuda_graph() -> bool:
