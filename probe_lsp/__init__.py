@@ -11,14 +11,14 @@ __all__ = ["start", "stop", "watch"]
 
 
 def start(
-    dir: str | os.PathLike[str] = ".probe",
+    dir: str | os.PathLike[str] | None = None,
     *,
-    deep: str = "auto",
-    on_fault: str = "continue",
-    replay: bool = True,
-    max_size: int | str = "256MB",
+    deep: str | None = None,
+    on_fault: str | None = None,
+    replay: bool | None = None,
+    max_size: int | str | None = None,
 ) -> str:
-    """Watch this process's training and return the run's directory. The options are those of `probe run`.
+    """Watch this process's training and return the run's directory. Options and defaults are those of `probe run`.
 
     If probe is already watching, as under `probe run`, that run goes on and its directory is returned.
     """
@@ -35,7 +35,7 @@ def stop() -> None:
 
 
 @contextmanager
-def watch(dir: str | os.PathLike[str] = ".probe", **options: str | int | bool) -> Iterator[str]:
+def watch(dir: str | os.PathLike[str] | None = None, **options: str | int | bool) -> Iterator[str]:
     """`start` and `stop` around a block. A run that was already going on is left running."""
     from probe_lsp.capture import lifecycle
 

@@ -20,6 +20,9 @@ class Options(NamedTuple):
     on_fault: str = "continue"
     replay: bool = True
     max_size: int = 256_000_000
+    share: bool = False
+    # The folder from which to look for `[tool.probe]`.
+    project: str = "."
     # The process that `probe run` became; it alone says so when nothing was watched.
     leader_pid: int = 0
 

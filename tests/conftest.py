@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import probe_lsp
-from probe_lsp.analysis.report import Report, read_report
+from probe_lsp.analysis.report import Report
+from probe_lsp.analysis.run import Run as StoredRun
 
 PRELUDE = "import math, random, torch, numpy as np, torch.nn.functional as F; from torch import nn\n"
 CULPRIT = "# culprit"
@@ -79,7 +80,7 @@ class Scripts:
         ):
             run = self.plain(source)
         run.stderr, run.directory = stderr.getvalue(), Path(directory)
-        run.report = read_report(run.directory)
+        run.report = StoredRun(run.directory).report()
         return run
 
 

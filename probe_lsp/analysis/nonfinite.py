@@ -14,12 +14,6 @@ from probe_lsp.analysis.reasons import reason_for
 from probe_lsp.analysis.update_reasons import reason_for_update
 from probe_lsp.trace.records import Finding, Location, Phase, Related, Severity, Site
 
-RULES = {
-    "nonfinite-forward": "A call in the forward pass made NaN or Inf.",
-    "nonfinite-backward": "A call's derivative made NaN or Inf.",
-    "nonfinite-input": "NaN or Inf came in with the data.",
-    "nonfinite-update": "An update made NaN or Inf in weights, optimizer state or buffers.",
-}
 MOST_PLACES_ON_A_PATH = 6
 MOST_INPUTS = 4
 

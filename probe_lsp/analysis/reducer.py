@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probe_lsp.analysis.deep_flow import DeepFlow
+from probe_lsp.thresholds import Thresholds
 from probe_lsp.trace.records import Deep, Finding, Graph, Header, Record, Repeat, Site
 from probe_lsp.trace.stats import COLUMNS, Stats
 
@@ -12,7 +13,8 @@ _NAN_COLUMN = Stats._fields.index("nan")
 
 
 class Reducer:
-    def __init__(self) -> None:
+    def __init__(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
         self._rank = 0
         self._sites: dict[int, Site] = {}
         self._graph: Graph | None = None

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+import dataclasses
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from probe_lsp.trace import layout
-from probe_lsp.trace.reader import read_summary
 from probe_lsp.trace.records import SEVERITIES, Finding
 from probe_lsp.trace.summary import Summary
 
 _PHASES = ("forward", "backward", "update")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Report:
     steps: int
     inference: bool
@@ -27,10 +24,12 @@ class Report:
     findings: list[Finding]
     # Where the program ran, to show its files by their short names.
     directory: str
+    # How many findings the project silences.
+    ignored: int = 0
 
-
-def read_report(run: Path) -> Report:
-    return merge([read_summary(process) for process in layout.processes(run)])
+    def showing(self, as_shown: Callable[[Finding], Finding | None]) -> Report:
+        kept = sorted(filter(None, map(as_shown, self.findings)), key=_order)
+        return dataclasses.replace(self, findings=kept, ignored=len(self.findings) - len(kept))
 
 
 def merge(summaries: list[Summary]) -> Report:

@@ -77,6 +77,8 @@ class Printer:
         if report.processes > 1:
             watched += f" on {plural(report.processes, 'process')}"
         lines = [f"{self._styled(found or 'no findings', 'strong')} in {watched}"]
+        if report.ignored:
+            lines[0] += f"; {report.ignored:,} ignored"
         if not report.ended:
             lines[0] += "; the run is still going, or was killed"
         return "\n".join(lines + [f"  not watched: {printable(gap)}" for gap in report.gaps])

@@ -23,6 +23,8 @@ class DeepSteps:
     def __init__(self, policy: str, recorder: Recorder, sites: Sites) -> None:
         self._policy, self._recorder, self._sites = policy, recorder, sites
         self.current: DeepStep | None = None
+        # Steps that the user has asked for, whatever the policy.
+        self.requested = 0
         self._extra = 0
         self._graph_nodes: list[Node] = []
         self._graph = -1
@@ -32,8 +34,8 @@ class DeepSteps:
 
     def begin(self, step: int) -> None:
         self.current = None
-        if self._extra or is_deep(self._policy, step):
-            self._extra = max(0, self._extra - 1)
+        if self.requested or self._extra or is_deep(self._policy, step):
+            self.requested, self._extra = max(0, self.requested - 1), max(0, self._extra - 1)
             # The kernel's memory and loading time pay only when every step is deep, and on the CPU.
             wants_kernel = self._policy == "always" and not torch.cuda.is_initialized()
             self.current = DeepStep(load_kernel() if wants_kernel else None)

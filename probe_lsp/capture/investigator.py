@@ -20,6 +20,7 @@ from probe_lsp.capture.recorder import Recorder, rank_and_world_size, say
 from probe_lsp.capture.replay import Outcome, Replay, Request
 from probe_lsp.capture.sites import Sites
 from probe_lsp.capture.tape import Tape
+from probe_lsp.capture.tracker import MakeTracker, Tracker
 from probe_lsp.options import Options
 from probe_lsp.trace.records import Repeat
 
@@ -120,6 +121,9 @@ class Investigator:
         tensors = {f"input.{number}": each for number, each in enumerate(outcome.saved_inputs.get(origin, ()))}
         tensors |= {f"batch.{number}": each for number, each in enumerate(outcome.batch)}
         self._recorder.publish(finding, functools.partial(_serialise, tensors) if tensors else None)
+        shown = self._recorder.as_shown(finding)
+        if shown is None or shown.severity != "error":
+            return finding.id
         if self._options.on_fault == "stop":
             say(f"probe: stopping at step {fault.step}, as --on-fault stop asks")
             raise SystemExit(STOP_STATUS)
@@ -128,15 +132,23 @@ class Investigator:
         return finding.id
 
     def _may_replay(self, signature: Hashable) -> bool:
-        if self._replays < (FREE_REPLAYS if signature in self._known else REPLAYS_FOR_NEW_FAULTS):
-            return True
+        allowed = FREE_REPLAYS if signature in self._known else REPLAYS_FOR_NEW_FAULTS
+        return self._replays < allowed or self._has_time_to_replay()
+
+    def _has_time_to_replay(self) -> bool:
         return self._replay_seconds < SHARE_OF_TIME_FOR_REPLAYS * (time.monotonic() - self._started)
 
-    def _run_replay(self, request: Request) -> Outcome:
+    def rerun(self, request: Request, make_tracker: MakeTracker) -> Outcome | None:
+        """Replay for another purpose than finding a NaN. None if replay is off, or its budget for this is spent."""
+        if not self._options.replay or not (self._replays < FREE_REPLAYS or self._has_time_to_replay()):
+            return None
+        return self._run_replay(request, make_tracker)
+
+    def _run_replay(self, request: Request, make_tracker: MakeTracker = Tracker) -> Outcome:
         started = time.monotonic()
         self.replay = Replay(request, self._tape, self._models, self._sites, self._options.on_fault == "pdb")
         try:
-            return self.replay.run(self._around.step_seconds())
+            return self.replay.run(self._around.step_seconds(), make_tracker)
         finally:
             self.replay = None
             self._replays += 1

@@ -9,7 +9,8 @@ import sys
 
 from probe_lsp.capture.hooks import Hooks
 from probe_lsp.numerics.torch_internals import hide_from_compile
-from probe_lsp.options import ENVIRONMENT_VARIABLE, Options, parse_size
+from probe_lsp.options import ENVIRONMENT_VARIABLE, Options
+from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
 
 _hooks: Hooks | None = None
@@ -20,11 +21,10 @@ def is_watching() -> bool:
     return _hooks is not None and _hooks.installed
 
 
-def start_new_run(
-    directory: str | os.PathLike[str], *, deep: str, on_fault: str, replay: bool, max_size: int | str
-) -> str:
-    run = layout.new_run_path(directory)
-    options = Options(str(run), deep, on_fault, replay, parse_size(max_size)).checked()
+def start_new_run(directory: str | os.PathLike[str] | None, **chosen: str | int | bool | None) -> str:
+    settings = load_settings(os.curdir)
+    run = layout.new_run_path(settings.dir if directory is None else directory)
+    options = settings.options(run=str(run), project=os.getcwd(), **chosen)
     if _hooks and _hooks.installed:
         return _hooks.session.options.run
     layout.create_run(run)

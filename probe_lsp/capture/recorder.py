@@ -21,9 +21,11 @@ from msgspec.structs import replace
 from probe_lsp import __version__
 from probe_lsp.analysis.reducer import Reducer
 from probe_lsp.analysis.report import merge
+from probe_lsp.analysis.silencing import LinesAt, as_the_project_wants
 from probe_lsp.analysis.text import Printer, printable, wants_colour
 from probe_lsp.errors import TraceError
 from probe_lsp.options import Options
+from probe_lsp.settings import Settings
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
 from probe_lsp.trace.records import Deep, End, Finding, Gap, Header, Omitted, Record, Repeat, Step, omission_of
@@ -58,8 +60,9 @@ def rank_and_world_size() -> tuple[int, int]:
 class Recorder:
     """Nothing is written, and no thread runs, before `start`: launchers and data loaders leave no trace."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, settings: Settings, lines_at: LinesAt, poll: Callable[[], None]) -> None:
+        """`poll` is called in the background after each write."""
+        self._options, self._settings, self._lines_at, self._poll = options, settings, lines_at, poll
         self._directory = os.getcwd()
         self._queue: deque[Record | _WithTensors | threading.Event] = deque()
         self._queued_bytes = 0
@@ -67,7 +70,7 @@ class Recorder:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._stalled = False
-        self._reducer = Reducer()
+        self._reducer = Reducer(settings.thresholds)
         self._summary = Summary()
         self._writer: TraceWriter | None = None
         self._printed: set[str] = set()
@@ -90,6 +93,10 @@ class Recorder:
 
     def has_room(self) -> bool:
         return self._queued_bytes <= MOST_QUEUED_BYTES
+
+    def as_shown(self, finding: Finding) -> Finding | None:
+        """Every finding is stored as it was made; the project may silence it, or give it another severity."""
+        return as_the_project_wants(finding, self._settings, self._lines_at)
 
     def publish(self, finding: Finding, serialise_tensors: Callable[[], bytes] | None) -> None:
         """Store and print a finding before going on, since the program may be about to crash."""
@@ -154,6 +161,7 @@ class Recorder:
                 event.set()
             if self._summary.ended and waiting and not self._queue:
                 return
+            self._poll()
             self._wake.wait(SECONDS_BETWEEN_WRITES)
 
     def _open(self, run: Path, header: Header) -> None:
@@ -182,7 +190,7 @@ class Recorder:
             if self._summary.ended and self._writer:
                 self._try_to_write(writer.close)
         for record in records:
-            if isinstance(record, Finding) and record.severity != "info":
+            if isinstance(record, Finding):
                 self._print(record)
 
     def _try_to_write(self, write: Callable[[], None]) -> None:
@@ -200,12 +208,13 @@ class Recorder:
         return Printer(self._directory, False, self._show_ranks)
 
     def _print(self, finding: Finding) -> None:
-        if finding.id not in self._printed:
+        shown = self.as_shown(finding)
+        if shown and shown.severity != "info" and finding.id not in self._printed:
             self._printed.add(finding.id)
-            say(f"\n{self._printer().finding(finding)}\n")
+            say(f"\n{self._printer().finding(shown)}\n")
 
     def _sum_up(self) -> None:
-        report, printer = merge([self._summary]), self._printer()
+        report, printer = merge([self._summary]).showing(self.as_shown), self._printer()
         rank = f" rank {self._summary.header.rank}" if self._show_ranks and self._summary.header else ""
         lines = [f"probe{rank}: {printer.totals(report)}", *(f"  {printer.headline(each)}" for each in report.findings)]
         if report.findings and self._writer:

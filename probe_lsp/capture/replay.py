@@ -20,7 +20,7 @@ from probe_lsp.capture.models import Models, parameters_of
 from probe_lsp.capture.nests import tensors_in, with_tensors
 from probe_lsp.capture.sites import Sites, Stop
 from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
-from probe_lsp.capture.tracker import MOST_SAVED_BYTES, Tracker, host_copy
+from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker, host_copy
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Phase
@@ -81,10 +81,10 @@ class Replay:
         self._paths = {key: path for root in list(models.roots.values()) for key, path in root.paths.items()}
         self._is_differentiating = False
 
-    def run(self, step_seconds: float) -> Outcome:
+    def run(self, step_seconds: float, make_tracker: MakeTracker) -> Outcome:
         outcome = self._outcome
         deadline = time.monotonic() + max(LEAST_SECONDS, TIMES_THE_STEP * step_seconds)
-        tracker = self._tracker = Tracker(self._sites, self._fence, deadline, self._keeps_frames)
+        tracker = self._tracker = make_tracker(self._sites, self._fence, deadline, self._keeps_frames)
         try:
             with self._fence:
                 calls = self._prepare()

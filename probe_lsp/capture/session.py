@@ -6,6 +6,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -27,11 +28,13 @@ from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
+from probe_lsp.capture.steering import Steering
 from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call, Tape
 from probe_lsp.capture.triage import Triage
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.options import Options
+from probe_lsp.settings import load_settings
 from probe_lsp.trace.records import Gap
 
 # Training takes at least four times the weights' memory, so this is about 1% of it.
@@ -45,12 +48,16 @@ class Session:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.recorder = Recorder(options)
-        self.sites = Sites(self.recorder.define)
+        self.settings = load_settings(options.project)
+        self.recorder: Recorder = Recorder(
+            options, self.settings, lambda place: self.sites.lines_at(place), lambda: self._steering.poll()
+        )
+        self.sites: Sites = Sites(self.recorder.define)
         self.models = Models(self.sites, self.recorder.define)
         self.tape = Tape()
         self.clock = Clock(self.models)
         self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites)
+        self._steering: Steering = Steering(Path(options.run), self.deep_steps)
         around = Surroundings(
             lambda: time.monotonic() - self._step_began, self.deep_steps.flow, self.deep_steps.want_more
         )
@@ -61,7 +68,7 @@ class Session:
         self.failed_call: Call | None = None
         self._gaps: set[str] = set()
         self._step_began = time.monotonic()
-        self._has_begun = False
+        self._has_begun = self._is_finishing = False
         self._may_defer = options.on_fault == "continue"
         # Calls without a gradient, such as a teacher's, that may still belong to the first training step.
         self._calls_before_first_backward = 0
@@ -291,6 +298,8 @@ class Session:
 
     def _end_step(self, training: bool = True, skipped: bool = False, is_late: bool = False) -> None:
         """A boundary `is_late` when the next step's forward and backward passes have already run."""
+        if self._steering.has_news and not self._is_finishing:
+            self._steering.between_steps(self.clock.step)
         if not is_late:
             self._turn_deep_step(self.clock.step)
         is_calm = not (self.guard.saw_fault or self.triage.has_suspect or self.deep_steps.current)
@@ -337,7 +346,7 @@ class Session:
                 holder.forget_tensors()
 
     def finish(self) -> None:
-        self._has_begun = True
+        self._has_begun = self._is_finishing = True
         self.guard.resolve()
         self.before_forward()
         if self.clock.has_trained:

@@ -16,9 +16,8 @@ import torch
 
 import probe_lsp
 from probe_lsp.trace.framing import storable
-from probe_lsp.trace.records import Location, Record, Site, Source
+from probe_lsp.trace.records import LARGEST_SOURCE, Location, Record, Site, Source
 
-LARGEST_SOURCE = 2 << 20
 LONGEST_LINE = 400
 MOST_PLACES = 50_000
 
@@ -133,9 +132,13 @@ class Sites:
             self._lines[file] = linecache.getlines(file)
         return self._lines[file]
 
+    def lines_at(self, location: Location) -> list[str]:
+        file = next((each for each in list(self._lines) if _recorded_name(each) == location.file), "")
+        return self._lines.get(file, [])[location.line - 1 : location.end_line]
+
     def _locate(self, code: CodeType, offset: int) -> Location:
         lines = self.snapshot(code.co_filename)
-        file = storable(code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename))
+        file = _recorded_name(code.co_filename)
         if file not in self._stored and 0 < sum(map(len, lines)) <= LARGEST_SOURCE:
             self._stored.add(file)
             self._define(Source(file, zlib.compress(storable("".join(lines)).encode())))
@@ -146,6 +149,10 @@ class Sites:
         column = len(first_text) - len(first_text.lstrip()) if start is None else _characters(first_text, start)
         end_column = len(last_text) if end is None else _characters(last_text, end)
         return Location(file, first, column + 1, last, end_column + 1, storable(first_text[:LONGEST_LINE]))
+
+
+def _recorded_name(file: str) -> str:
+    return storable(file if file.startswith("<") else os.path.abspath(file))
 
 
 def _characters(line: str, utf8_bytes: int) -> int:

@@ -6,6 +6,7 @@ import bisect
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -284,6 +285,9 @@ class Tracker(internals.DispatchMode):
         if self._saved_bytes + size <= MOST_SAVED_BYTES:
             self._saved_bytes += size
             self.saved_inputs[event] = [host_copy(each) for each in tensors]
+
+
+MakeTracker = Callable[[Sites, Fence, float, bool], Tracker]
 
 
 def host_copy(tensor: Tensor) -> Tensor:

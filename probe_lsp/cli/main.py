@@ -1,15 +1,28 @@
-"""Parsing the command line."""
+"""Choosing the command. Each has a module with `add_arguments` and `main`, which is imported only to run it."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 
 from probe_lsp import __version__
 from probe_lsp.errors import ProbeError
-from probe_lsp.options import DEEP_CHOICES, ON_FAULT_CHOICES, Options, parse_size
 
+COMMANDS = {
+    "run": "run a program and watch its numbers",
+    "report": "print a run's findings",
+    "explain": "say what a rule means, and what to do about it",
+    "watch": "follow the runs in a dump directory",
+    "request": "ask a live run for deep steps, or to pause or resume",
+    "ps": "list your training processes",
+    "attach": "watch a process that is already running",
+    "detach": "stop watching a process",
+    "hook": "switch the dormant start-up hook on or off for this Python",
+    "daemon": "hook a project's training processes as they appear",
+    "lsp": "serve findings to an editor",
+}
 EXAMPLE = """example:
   probe run train.py --lr 3e-4    train as usual; a NaN is reported on the line that made it
   probe report                    show the findings again"""
@@ -22,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(1, f"{self.prog}: {message}\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="probe",
         description="A numerical debugger for PyTorch.",
@@ -31,55 +44,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"probe {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-
-    run = commands.add_parser(
-        "run",
-        help="run a program and watch its numbers",
-        usage="probe run [options] (SCRIPT ARGS... | -m MODULE ARGS... | -- COMMAND...)",
-        description="Run a program, unchanged, and report each NaN or Inf on the expression that made it.",
-        allow_abbrev=False,
-    )
-    run.add_argument("--dir", default=".probe", help="where traces go (default: .probe)")
-    run.add_argument(
-        "--deep",
-        choices=DEEP_CHOICES,
-        default="auto",
-        help="when to take statistics of every call (default: auto, the first 16 steps, thinning to 1 in 256)",
-    )
-    run.add_argument(
-        "--on-fault",
-        choices=ON_FAULT_CHOICES,
-        default="continue",
-        help="only report (the default), drop the update, end the run, or open pdb at the culprit",
-    )
-    run.add_argument("--no-replay", action="store_true", help="never run the program's code again to locate a fault")
-    run.add_argument(
-        "--max-size", default="256MB", metavar="SIZE", help="limit on each process's trace (default: 256MB)"
-    )
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-
-    report = commands.add_parser("report", help="print a run's findings", description="Print a run's findings.")
-    report.add_argument("path", nargs="?", default=".probe", help="a run, or a dump directory for its newest run")
-    report.add_argument("--format", choices=("text", "json", "sarif"), default="text")
-    report.add_argument("--fail-on", choices=("error", "warning"), help="exit with 2 on a finding this severe or worse")
+    for name, summary in COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=name != "run")
+        if name == chosen:
+            module = importlib.import_module(f"probe_lsp.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
     return parser
 
 
 def main(arguments: list[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    args = _parser(next(iter(arguments), None)).parse_args(arguments)
     try:
-        if args.command == "run":
-            from probe_lsp.cli.run import run
-
-            options = Options("", args.deep, args.on_fault, not args.no_replay, parse_size(args.max_size))
-            run(args.program if args.module is None else ["-m", *args.module, *args.program], args.dir, options)
-        from probe_lsp.cli.report import report
-
-        return report(args.path, args.format, args.fail_on)
+        return int(args.main(args))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except KeyboardInterrupt:
+        return 130
     except (ProbeError, OSError) as error:
         from probe_lsp.analysis.text import printable
 

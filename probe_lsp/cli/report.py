@@ -4,33 +4,46 @@ from __future__ import annotations
 
 import json
 import sys
-from pathlib import Path
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from probe_lsp.analysis.report import Report, read_report
+from probe_lsp.analysis.report import Report
+from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import Printer, message, wants_colour
-from probe_lsp.trace import layout
+from probe_lsp.cli.arguments import add_run_path, chosen_run
 from probe_lsp.trace.records import SEVERITIES, Finding
 
 THRESHOLD_FAILED = 2
 
 
-def report(path: str, output_format: str, fail_on: str | None) -> int:
-    result = read_report(layout.find_run(Path(path)))
-    if output_format == "text":
+def add_arguments(parser: ArgumentParser) -> None:
+    add_run_path(parser)
+    parser.add_argument("--format", choices=("text", "json", "sarif"), default="text")
+    parser.add_argument("--fail-on", choices=("error", "warning"), help="exit with 2 on a finding this severe or worse")
+
+
+def main(args: Namespace) -> int:
+    result = Run(chosen_run(args.path)).report()
+    if args.format == "text":
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         print(Printer(result.directory, wants_colour(sys.stdout), result.processes > 1).report(result))
     else:
         from probe_lsp.cli.sarif import as_sarif
 
-        print(json.dumps((as_json if output_format == "json" else as_sarif)(result), indent=2, allow_nan=False))
-    failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1] if fail_on else ()
+        print(json.dumps((as_json if args.format == "json" else as_sarif)(result), indent=2, allow_nan=False))
+    failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
     return THRESHOLD_FAILED if any(finding.severity in failing for finding in result.findings) else 0
 
 
 def as_json(result: Report) -> dict[str, Any]:
     return {
-        "run": {"steps": result.steps, "deep_steps": result.deep_steps, "gaps": result.gaps, "ended": result.ended},
+        "run": {
+            "steps": result.steps,
+            "deep_steps": result.deep_steps,
+            "gaps": result.gaps,
+            "ended": result.ended,
+            "ignored": result.ignored,
+        },
         "findings": [_finding_as_json(finding) for finding in result.findings],
     }
 

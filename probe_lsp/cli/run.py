@@ -6,16 +6,53 @@ import os
 import shutil
 import signal
 import sys
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import probe_lsp
 from probe_lsp.errors import OptionError, TraceError
-from probe_lsp.options import ENVIRONMENT_VARIABLE, Options
+from probe_lsp.options import DEEP_CHOICES, ENVIRONMENT_VARIABLE, ON_FAULT_CHOICES, Options
+from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
 
 BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "probe run [options] (SCRIPT ARGS... | -m MODULE ARGS... | -- COMMAND...)"
+    parser.description = "Run a program, unchanged, and report each fault on the expression that made it."
+    parser.add_argument("--dir", help="where traces go (default: .probe)")
+    parser.add_argument(
+        "--deep",
+        choices=DEEP_CHOICES,
+        help="when to take statistics of every call (default: auto, the first 16 steps, thinning to 1 in 256)",
+    )
+    parser.add_argument(
+        "--on-fault",
+        choices=ON_FAULT_CHOICES,
+        help="only report (the default), drop the update, end the run, or open pdb at the culprit",
+    )
+    parser.add_argument(
+        "--no-replay",
+        dest="replay",
+        action="store_false",
+        default=None,
+        help="never run the program's code again to locate a fault",
+    )
+    parser.add_argument("--max-size", metavar="SIZE", help="limit on each process's trace (default: 256MB)")
+    parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("program", nargs=REMAINDER, help=SUPPRESS)
+
+
+def main(args: Namespace) -> NoReturn:
+    settings = load_settings(os.curdir)
+    options = settings.options(
+        deep=args.deep, on_fault=args.on_fault, replay=args.replay, max_size=args.max_size, project=os.getcwd()
+    )
+    program = args.program if args.module is None else ["-m", *args.module, *args.program]
+    run(program, settings.dir if args.dir is None else args.dir, options)
 
 
 def run(program: list[str], dump_directory: str, options: Options) -> NoReturn:

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from probe_lsp import __version__
-from probe_lsp.analysis.nonfinite import RULES
 from probe_lsp.analysis.report import Report
 from probe_lsp.analysis.text import message
+from probe_lsp.rules import RULES
 from probe_lsp.trace.records import Finding, Location
 
 _LEVELS = {"error": "error", "warning": "warning", "info": "note"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -41,13 +42,18 @@ class FrameReader(Generic[T]):
     """Reads the whole records of one file from `offset` on, and moves `offset` past each.
 
     A torn tail is left for a later call. Damage is counted, and costs only the records that it touches.
+    With `kinds`, only such records are looked for, and damage goes unnoticed.
     """
 
-    def __init__(self, path: Path, record_type: Any, offset: int = 0) -> None:
+    def __init__(self, path: Path, record_type: Any, offset: int = 0, kinds: tuple[Any, ...] = ()) -> None:
         self.path = path
         self.offset = offset
         self.damaged = 0
         self._decode = msgspec.msgpack.Decoder(record_type).decode
+        self._is_selective = bool(kinds)
+        # After the length and checksum come an array's header, of one or three bytes, and the record's kind.
+        tags = b"|".join(re.escape(msgspec.msgpack.encode(kind.__struct_config__.tag)) for kind in kinds)
+        self._find = re.compile(_MARKER + (rb".{8}(?:\xdc..|.)(?:%b)" % tags if kinds else b""), re.DOTALL).search
 
     def __iter__(self) -> Iterator[T]:
         with self.path.open("rb") as file:
@@ -56,20 +62,21 @@ class FrameReader(Generic[T]):
             data = file.read()
         view = memoryview(data)
         expected = search_from = 0
-        while (start := data.find(_MARKER, search_from)) >= 0 and start + _FRAME.size <= len(data):
-            _, length, checksum = _FRAME.unpack_from(data, start)
-            payload = view[start + _FRAME.size : start + _FRAME.size + length]
-            if length > LARGEST_RECORD or len(payload) < length or zlib.crc32(payload) != checksum:
+        while found := self._find(data, search_from):
+            start = found.start()
+            if (payload := _payload_at(view, start)) is None:
                 search_from = start + 1
                 continue
             self.damaged += start != expected
-            expected = search_from = start + _FRAME.size + length
+            expected = search_from = start + _FRAME.size + len(payload)
             self.offset = base + expected
             try:
                 yield self._decode(payload)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 self.damaged += 1
         self.damaged += not _is_torn(view[expected:])
+        if self._is_selective:
+            self.damaged, self.offset = 0, base + _start_of_last_frame(data, expected)
 
     def _check_version(self, preamble: bytes) -> None:
         if len(preamble) < _PREAMBLE.size:
@@ -79,6 +86,23 @@ class FrameReader(Generic[T]):
             raise TraceError(
                 f"{self.path} is in trace format {version}, and this probe reads format {FORMAT_VERSION}: upgrade probe"
             )
+
+
+def _start_of_last_frame(data: bytes, start: int) -> int:
+    """Of the last whole one after `start`: a selective reader need not search what lies before it again."""
+    end = len(data)
+    while (end := data.rfind(_MARKER, start, end)) >= 0:
+        if _payload_at(memoryview(data), end) is not None:
+            return end
+    return start
+
+
+def _payload_at(view: memoryview, start: int) -> memoryview | None:
+    if start + _FRAME.size > len(view):
+        return None
+    _, length, checksum = _FRAME.unpack_from(view, start)
+    payload = view[start + _FRAME.size : start + _FRAME.size + length]
+    return payload if len(payload) == length <= LARGEST_RECORD and zlib.crc32(payload) == checksum else None
 
 
 def _is_torn(tail: memoryview) -> bool:

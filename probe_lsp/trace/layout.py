@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from probe_lsp.errors import TraceError
 
@@ -13,6 +15,28 @@ INDEX = "index.msgpack"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 # Traces hold source code and samples of the data.
 PRIVATE_DIRECTORY = 0o700
+_SEGMENT_NAME = re.compile(r"[0-9]{6,18}\.msgpack")
+
+
+class Stamp(NamedTuple):
+    """It differs whenever the file has changed."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """None for what is missing, or is no ordinary file and so might never end."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def is_run_name(name: str) -> bool:
+    return bool(_RUN_NAME.fullmatch(name))
 
 
 def new_run_path(dump_directory: str | os.PathLike[str]) -> Path:
@@ -41,11 +65,30 @@ def segment_path(process: Path, number: int) -> Path:
 
 
 def segment_numbers(process: Path) -> list[int]:
-    return sorted(int(path.stem) for path in process.glob("*.msgpack") if re.fullmatch(r"[0-9]{6,}", path.stem))
+    return sorted(int(name.partition(".")[0]) for name in _names_in(process) if _SEGMENT_NAME.fullmatch(name))
 
 
 def processes(run: Path) -> list[Path]:
-    return sorted(path for path in run.glob("rank*-*") if segment_numbers(path))
+    return [run / name for name in sorted(_names_in(run)) if name.startswith("rank") and segment_numbers(run / name)]
+
+
+def runs(dump_directory: Path) -> list[Path]:
+    """Oldest first."""
+    named = (dump_directory / name for name in sorted(_names_in(dump_directory)) if is_run_name(name))
+    return [path for path in named if path.is_dir()]
+
+
+def last_written(process: Path) -> float:
+    """When the process last wrote its index or, before it has one, its first segment."""
+    stamp = stamp_of(process / INDEX) or stamp_of(segment_path(process, 0))
+    return stamp.modified_ns / 1e9 if stamp else 0.0
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def find_run(path: Path) -> Path:
@@ -53,16 +96,19 @@ def find_run(path: Path) -> Path:
     if not path.is_dir():
         cause = "is not a directory" if path.exists() else "does not exist"
         raise TraceError(f"{path} {cause}: give a run or a dump directory, or make one with `probe run train.py`")
-    runs = sorted(child for child in path.iterdir() if _RUN_NAME.fullmatch(child.name) and child.is_dir())
-    if runs:
-        return runs[-1]
-    if _RUN_NAME.fullmatch(path.resolve().name) or processes(path):
+    if found := runs(path):
+        return found[-1]
+    if is_run_name(path.resolve().name) or processes(path):
         return path
     raise TraceError(f"{path} holds no run: make one with `probe run train.py`")
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
-    draft = path.with_suffix(".tmp")
-    draft.write_bytes(content)
-    draft.replace(path)
+    # A new name, since a dump directory that came with a clone may have a link under any known one.
+    draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

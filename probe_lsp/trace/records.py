@@ -14,6 +14,8 @@ from probe_lsp.trace.stats import Packed, Stats
 Severity = Literal["error", "warning", "info"]
 Phase = Literal["forward", "backward", "update"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+# In characters. A longer file gets no snapshot.
+LARGEST_SOURCE = 2 << 20
 
 
 class _Part(msgspec.Struct, array_like=True, frozen=True):

@@ -18,13 +18,14 @@ class Summary(msgspec.Struct):
     # The first byte of the trace that is not counted here.
     segment: int = 0
     offset: int = 0
+    last_step: Step | None = None
 
     def add(self, record: Record) -> None:
         match record:
-            case Step(training=True):
-                self.steps += 1
             case Step():
-                self.inference_steps += 1
+                self.steps += record.training
+                self.inference_steps += not record.training
+                self.last_step = record
             case Deep():
                 self.deep_steps += 1
             case Omitted():

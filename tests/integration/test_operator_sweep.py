@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import probe_lsp
-from probe_lsp.analysis.report import read_report
+from probe_lsp.analysis.run import Run
 from probe_lsp.capture.nests import tensors_in
 
 PARTS = 4
@@ -78,7 +78,7 @@ def test_every_operator(part, dtype, most_samples, tmp_path):
                 changed = [op for op in ops if outcomes(op, dtype, most_samples) != plain[op.full_name]]
             # An operator may also differ from itself, where it reads memory that it did not write.
             changed = [op.full_name for op in changed if outcomes(op, dtype, most_samples) == plain[op.full_name]]
-            report = read_report(tmp_path / run)
+            report = Run(tmp_path / run).report()
             assert (deep, changed, report.gaps) == (deep, [], [])
             assert (report.deep_steps > len(ops)) == (deep == "always")
     print(f"{len(ops)} operators, {sum(map(len, plain.values()))} results")

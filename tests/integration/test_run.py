@@ -75,7 +75,7 @@ def test_the_finding_goes_to_stderr_and_into_every_format(scripts, shell, tmp_pa
     assert run.stat().st_mode & 0o077 == 0
 
     result = report(shell, "my dumps")
-    assert result["run"] == {"steps": 5, "deep_steps": 5, "gaps": [], "ended": True}
+    assert result["run"] == {"steps": 5, "deep_steps": 5, "gaps": [], "ended": True, "ignored": 0}
     expected = {"rule": "nonfinite-forward", "severity": "error", "file": str(tmp_path / "train.py"), "line": 7}
     expected |= {"column": 9, "end_line": 7, "end_column": 73, "step": 3, "last_step": 4, "count": 2, "op": "sqrt"}
     assert result["findings"][0].items() >= expected.items()

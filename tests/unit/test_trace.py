@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from probe_lsp.analysis.report import read_report
+from probe_lsp.analysis.run import Run
 from probe_lsp.errors import TraceError
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
@@ -136,7 +136,7 @@ def test_the_committed_format_1_trace_opens_whole():
         "Repeat",
         "End",
     }
-    report = read_report(run)
+    report = Run(run).report()
     assert (report.steps, report.deep_steps, report.gaps, report.ended) == (24, 17, [], True)
     [found] = report.findings
     assert (found.rule, found.step, found.count, found.location.line, found.rows) == (

@@ -1,0 +1,104 @@
+"""A stored run as every front end sees it, kept up to date while it grows."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from probe_lsp.analysis.report import Report, merge
+from probe_lsp.analysis.silencing import as_the_project_wants
+from probe_lsp.settings import Settings, load_settings
+from probe_lsp.source.folders import Folders
+from probe_lsp.source.project import Project
+from probe_lsp.trace import layout
+from probe_lsp.trace.control import read_control
+from probe_lsp.trace.reader import Tail
+from probe_lsp.trace.records import Header, Location, Step
+from probe_lsp.trace.snapshots import Snapshots
+from probe_lsp.trace.writer import SECONDS_BETWEEN_INDEXES
+
+State = Literal["starting", "live", "paused", "ended", "died"]
+# For a process on another host, whose clock and file system may both lag.
+SECONDS_OF_SILENCE_UNTIL_DEAD = 120
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tails: dict[Path, Tail] = {}
+        self._snapshots = Snapshots()
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Read what is new, and return whether there was any. Raises TraceError for a newer format."""
+        known = self.tails
+        self.tails = {process: known.get(process) or Tail(process) for process in layout.processes(self.path)}
+        changes = [tail.refresh() for tail in self.tails.values()]
+        return any(changes) or known.keys() != self.tails.keys()
+
+    @property
+    def header(self) -> Header | None:
+        return next((tail.summary.header for tail in self.tails.values() if tail.summary.header), None)
+
+    @property
+    def last_step(self) -> Step | None:
+        steps = filter(None, (tail.summary.last_step for tail in self.tails.values()))
+        return max(steps, key=lambda step: step.number, default=None)
+
+    @property
+    def state(self) -> State:
+        if not self.tails:
+            return "starting"
+        unfinished = [tail for tail in self.tails.values() if not tail.summary.ended]
+        if not any(map(_is_alive, unfinished)):
+            return "died" if unfinished else "ended"
+        return "paused" if read_control(self.path).paused else "live"
+
+    def settings(self) -> Settings:
+        """Of the project that it ran in, else of the one that it lies in, else of the working directory."""
+        ran_in = [self.header.directory] if self.header and os.path.isdir(self.header.directory) else []
+        return load_settings(*ran_in, self.path, os.curdir)
+
+    def snapshot_of(self, file: str) -> Sequence[str] | None:
+        return self._snapshots.lines_of(file, self.tails)
+
+    def report(self, project: Project | None = None, settings: Settings | None = None) -> Report:
+        """Without what the project silences today. By default that is the project around the dump directory."""
+        report = merge([tail.summary for tail in self.tails.values()])
+        if not report.findings:
+            return report
+        settings = settings or self.settings()
+        files = project or Project(self.snapshot_of, Folders([self.path.absolute().parent.parent]), settings.paths)
+
+        def lines_at(place: Location) -> Sequence[str]:
+            spot = files.spot(place)
+            if spot is None:
+                return (self.snapshot_of(place.file) or [])[place.line - 1 : place.end_line]
+            return spot.text.lines[spot.span.start.line : spot.span.end.line + 1]
+
+        return report.showing(lambda finding: as_the_project_wants(finding, settings, lines_at))
+
+
+def _is_alive(tail: Tail) -> bool:
+    """A process rewrites its index every few seconds, even in the middle of a long step."""
+    header, written = tail.summary.header, layout.last_written(tail.process)
+    silence = time.time() - written
+    if header is None or header.host != socket.gethostname():
+        return silence < SECONDS_OF_SILENCE_UNTIL_DEAD
+    # A container may share the host's name, and not its process ids.
+    return silence < 2 * SECONDS_BETWEEN_INDEXES or _is_running(header)
+
+
+def _is_running(header: Header) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(header.pid)
+        # A process's start is known only to the second.
+        return process.create_time() < header.started + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError, OverflowError):
+        return False

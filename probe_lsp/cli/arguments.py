@@ -1,0 +1,18 @@
+"""Arguments that several commands take."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+
+from probe_lsp.settings import load_settings
+from probe_lsp.trace import layout
+
+
+def add_run_path(parser: ArgumentParser) -> None:
+    parser.add_argument("path", nargs="?", help="a run, or a dump directory for its newest run (default: .probe)")
+
+
+def chosen_run(path: str | None) -> Path:
+    return layout.find_run(Path(path or load_settings(os.curdir).dir))

@@ -1,0 +1,1 @@
+"""From a location in a trace to a range in today's text of the file."""

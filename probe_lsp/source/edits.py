@@ -1,0 +1,157 @@
+"""Following an expression from the text that ran to the text as it is now."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from functools import cached_property
+from typing import NamedTuple
+
+from probe_lsp.trace.records import Location
+
+# Comparing is quadratic at worst. Past this many items on a side, only what is common at both ends is matched.
+MOST_COMPARED = 4000
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|\S""")
+
+
+class Point(NamedTuple):
+    """A 0-based line and character."""
+
+    line: int
+    column: int
+
+
+class Span(NamedTuple):
+    start: Point
+    end: Point
+
+
+class Followed(NamedTuple):
+    """Where an expression is now. If it was changed, the span is only the nearest that is left of it."""
+
+    span: Span
+    is_intact: bool
+
+
+class _Token(NamedTuple):
+    start: Point
+    end: Point
+    text: str
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python and editors count lines, which `str.splitlines` does not."""
+    return re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+
+
+def span_of(location: Location) -> Span:
+    return Span(Point(location.line - 1, location.column - 1), Point(location.end_line - 1, location.end_column - 1))
+
+
+def text_of(span: Span, lines: Sequence[str]) -> str:
+    covered = list(lines[span.start.line : span.end.line + 1]) or [""]
+    covered[-1] = covered[-1][: span.end.column]
+    return "\n".join(covered)[span.start.column :]
+
+
+class Edits:
+    """What is between tokens does not count, so neither does a formatter, an indent or a comment."""
+
+    def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
+        self._old, self._new = old, new
+        self._hunks: dict[tuple[int, int], tuple[list[_Token], list[_Token], dict[int, int]]] = {}
+
+    @cached_property
+    def _kept_lines(self) -> dict[int, int]:
+        return _match(self._old, self._new)
+
+    @cached_property
+    def _anchors(self) -> list[int]:
+        """The kept lines that say something: a blank line or a bracket matches any other."""
+        return [line for line in sorted(self._kept_lines) if any(map(str.isalnum, self._old[line]))]
+
+    def follow(self, span: Span) -> Followed:
+        start, end = span
+        if not 0 <= start.line <= end.line < len(self._old) or min(start.column, end.column) < 0:
+            return self._whole_line(start.line)
+        shift = self._kept_lines.get(start.line, -1) - start.line
+        if all(self._kept_lines.get(line) == line + shift for line in range(start.line, end.line + 1)):
+            return Followed(_shifted(span, shift, 0), True)
+        return self._follow_tokens(span)
+
+    def _follow_tokens(self, span: Span) -> Followed:
+        anchors, kept = self._anchors, self._kept_lines
+        before, after = bisect.bisect_left(anchors, span.start.line), bisect.bisect_right(anchors, span.end.line)
+        first = anchors[before - 1] + 1 if before else 0
+        last = anchors[after] if after < len(anchors) else len(self._old)
+        new_first = kept[first - 1] + 1 if before else 0
+        if (first, last) not in self._hunks:
+            old, new = _tokens(self._old, first, last), _tokens(self._new, new_first, kept.get(last, len(self._new)))
+            self._hunks[first, last] = old, new, _match([each.text for each in old], [each.text for each in new])
+        old, new, matches = self._hunks[first, last]
+        own = [index for index, token in enumerate(old) if span.start <= token.start < span.end]
+        wanted = [old[index].text for index in own]
+        found = [matches[index] for index in own if index in matches]
+        # A bracket may have been paired with its neighbour, so the whole is looked for around any part of it.
+        for start in dict.fromkeys(matches[index] - index + own[0] for index in own if index in matches):
+            if start >= 0 and [each.text for each in new[start : start + len(own)]] == wanted:
+                return Followed(Span(new[start].start, new[start + len(own) - 1].end), True)
+        if moved := self._find_moved(span):
+            return Followed(moved, True)
+        if any(new[index].text.isidentifier() for index in found):
+            return Followed(Span(new[found[0]].start, new[found[-1]].end), False)
+        return self._whole_line(min(new_first + span.start.line - first, kept.get(last, len(self._new))))
+
+    def _find_moved(self, span: Span) -> Span | None:
+        """Lines that were cut and pasted, if there is no doubt where to."""
+        own = self._old[span.start.line : span.end.line + 1]
+        wanted, taken = [line.strip() for line in own], set(self._kept_lines.values())
+        places = [
+            number
+            for number, line in enumerate(self._new)
+            if wanted[0] in line
+            and number not in taken
+            and [each.strip() for each in self._new[number : number + len(own)]] == wanted
+        ]
+        if len(places) != 1 or not wanted[0]:
+            return None
+        indent = self._new[places[0]].index(wanted[0]) - own[0].index(wanted[0])
+        return _shifted(span, places[0] - span.start.line, indent)
+
+    def _whole_line(self, number: int) -> Followed:
+        number = max(0, min(number, len(self._new) - 1))
+        line = self._new[number] if self._new else ""
+        return Followed(Span(Point(number, len(line) - len(line.lstrip())), Point(number, len(line))), False)
+
+
+def _shifted(span: Span, lines: int, columns: int) -> Span:
+    return Span(*(Point(point.line + lines, max(0, point.column + columns)) for point in span))
+
+
+def _tokens(lines: Sequence[str], first: int, last: int) -> list[_Token]:
+    tokens: list[_Token] = []
+    for number in range(first, last):
+        for match in _TOKEN.finditer(lines[number]):
+            text = match[0]
+            # Formatters add trailing commas, and choose the quotes.
+            if text in ")]}" and tokens and tokens[-1].text == ",":
+                tokens.pop()
+            if text[0] not in "#\\":
+                tokens.append(_Token(Point(number, match.start()), Point(number, match.end()), text.replace("'", '"')))
+    return tokens
+
+
+def _match(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    """For each item that was kept, its new index."""
+    shorter = min(len(old), len(new))
+    head = next((index for index in range(shorter) if old[index] != new[index]), shorter)
+    tail = next((index for index in range(shorter - head) if old[-1 - index] != new[-1 - index]), shorter - head)
+    blocks = [(0, 0, head), (len(old) - tail, len(new) - tail, tail)]
+    old_middle, new_middle = old[head : len(old) - tail], new[head : len(new) - tail]
+    longest = max(len(old_middle), len(new_middle))
+    matcher = SequenceMatcher(None, old_middle, new_middle, autojunk=longest > MOST_COMPARED // 8)
+    if longest <= MOST_COMPARED:
+        blocks += [(head + a, head + b, size) for a, b, size in matcher.get_matching_blocks()]
+    return {a + offset: b + offset for a, b, size in blocks for offset in range(size)}

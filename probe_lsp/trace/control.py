@@ -1,0 +1,31 @@
+"""A run's control file: the closed set of things that a live run can be asked."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from probe_lsp.errors import TraceError
+from probe_lsp.trace import layout
+from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+
+CONTROL = "control.msgpack"
+
+
+class Control(msgspec.Struct, frozen=True):
+    # How many were ever asked for, so that each process can tell how many it still owes.
+    deep_steps: int = 0
+    paused: bool = False
+
+
+def read_control(run: Path) -> Control:
+    with suppress(OSError, TraceError):
+        if layout.stamp_of(run / CONTROL):
+            return next(iter(FrameReader[Control](run / CONTROL, Control)), Control())
+    return Control()
+
+
+def write_control(run: Path, control: Control) -> None:
+    layout.replace_file(run / CONTROL, PREAMBLE + frame(control))
