@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Development pins torch; the package itself accepts a range.
 TORCH := torch==2.13.0
+EXTENSION := vscode-extension
+NPM := npm --prefix $(EXTENSION) --silent
+# Real editors for `make test-editor`.
+EDITORS := .tools/editors
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench vsix lint-extension test-editor editor-tools
 
 demo: .venv/.runtime
 	$(BIN)/probe run examples/vae.py
@@ -25,6 +29,29 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/statistics_speed.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/step_time.py
+
+vsix: dist/probe.vsix
+
+lint-extension: $(EXTENSION)/node_modules/.installed
+	$(NPM) run lint
+
+test-editor: .venv/.runtime editor-tools
+	PATH="$(abspath $(BIN)):$$PATH" $(EDITORS)/bin/nvim --clean --headless -l tests/editor/neovim.lua
+	PATH="$(abspath $(BIN)):$$PATH" $(NPM) test
+
+editor-tools: lint-extension vsix $(EDITORS)/.installed
+
+dist/probe.vsix: $(EXTENSION)/node_modules/.installed $(EXTENSION)/README.md $(wildcard $(EXTENSION)/src/*.ts)
+	mkdir -p dist
+	$(NPM) run package -- --out ../$@
+
+$(EXTENSION)/node_modules/.installed: $(EXTENSION)/package.json $(EXTENSION)/package-lock.json
+	npm --prefix $(EXTENSION) ci
+	touch $@
+
+$(EDITORS)/.installed:
+	micromamba create -q -y -p "$(abspath $(EDITORS))" --override-channels -c conda-forge code-server=4.114 nvim=0.12
+	touch $@
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
