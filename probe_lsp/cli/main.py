@@ -14,6 +14,8 @@ COMMANDS = {
     "run": "run a program and watch its numbers",
     "report": "print a run's findings",
     "explain": "say what a rule means, and what to do about it",
+    "repro": "write a standalone script that shows a finding",
+    "check": "test a kernel, or a run's operators, against a reference",
     "watch": "follow the runs in a dump directory",
     "request": "ask a live run for deep steps, or to pause or resume",
     "ps": "list your training processes",
