@@ -241,6 +241,13 @@ def operator_name(op: Any) -> tuple[str, str]:
     return namespace, name
 
 
+# torch.distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 # Tracing and compiling
 
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled

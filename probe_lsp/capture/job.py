@@ -1,0 +1,145 @@
+"""The ranks of one torch.distributed job: the run that they share, and which of them speaks for all."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.options import Options
+from probe_lsp.trace import layout
+from probe_lsp.trace.reader import Tail
+from probe_lsp.trace.summary import Summary
+
+SECONDS_FOR_THE_STORE = 10.0
+SECONDS_FOR_THE_LAST_RANK = 5.0
+T = TypeVar("T")
+
+# The store outlives a session, so what an earlier one in this process agreed on must not be taken again.
+_joined: set[str] = set()
+_is_child_of_a_rank = False
+
+
+def within(seconds: float, action: Callable[[], T]) -> T | None:
+    """The result, or None if it fails or is late: a stalled server or file system must not hold up training."""
+    results: list[T] = []
+
+    def attempt() -> None:
+        with suppress(Exception):
+            results.append(action())
+
+    thread = threading.Thread(target=attempt, name="probe-ranks", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        # From 3.12 on Python starts no thread while it exits.
+        attempt()
+    else:
+        thread.join(seconds)
+    return results[0] if results else None
+
+
+def has_other_ranks() -> bool:
+    return _has_process_group() and not _is_child_of_a_rank and torch.distributed.get_world_size() > 1
+
+
+class Job:
+    def __init__(self, options: Options) -> None:
+        self.run = Path(options.run)
+        # Where the ranks leave word for each other; None for a process that is on its own.
+        self.folder: Path | None = None
+        # `probe run` has told nobody the run's name, as `start` has.
+        self._is_name_known = not options.leader_pid
+        self._has_asked = False
+
+    def join(self, has_written: bool = False) -> None:
+        """Take the run that the job's first rank proposed. A trace that is already begun stays where it is."""
+        if self._has_asked or not has_other_ranks():
+            return
+        self._has_asked = True
+        agreed = within(SECONDS_FOR_THE_STORE, lambda: _agree(f"{self.run.name} {os.urandom(4).hex()}"))
+        name, _, token = (agreed or "").partition(" ")
+        if not (name == self.run.name or layout.is_run_name(name)) or not re.fullmatch("[0-9a-f]{8}", token):
+            return
+        own, shared = self.run, self.run.with_name(name)
+        if shared != own and not has_written:
+            self.run = shared
+            within(SECONDS_FOR_THE_STORE, lambda: self._give_up(own))
+        self.folder = shared / f"job-{token}"
+
+    def _give_up(self, run: Path) -> None:
+        # Through a descriptor, since another rank of this host may be putting the link in its place.
+        descriptor = os.open(run, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.listdir(descriptor) == [".gitignore"]:
+                os.unlink(".gitignore", dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        run.rmdir()
+        if self._is_name_known:
+            run.symlink_to(self.run.name)
+
+    def is_first_to_say(self, finding: str) -> bool:
+        """A fault that is born on many ranks is printed by one."""
+        try:
+            if self.folder:
+                self.folder.mkdir(exist_ok=True)
+                (self.folder / f"said-{finding}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def to_sum_up(self, own: Summary) -> list[Summary]:
+        """All ranks' summaries for the lowest rank that this host can see, and none for the others."""
+        if not self.folder or not own.header:
+            return [own]
+        rank = own.header.rank
+        found = within(2 * SECONDS_FOR_THE_LAST_RANK, lambda: self._summaries_if_lowest(rank))
+        return [own] if found is None else found
+
+    def _summaries_if_lowest(self, rank: int) -> list[Summary] | None:
+        processes = layout.processes(self.run)
+        ranks = [int(found[1]) for each in processes if (found := re.match(r"rank(\d+)-", each.name))]
+        if rank not in ranks:
+            return None
+        if rank > min(ranks):
+            return []
+        tails, deadline = list(map(Tail, processes)), time.monotonic() + SECONDS_FOR_THE_LAST_RANK
+        while True:
+            for tail in tails:
+                tail.refresh()
+            if all(tail.summary.ended for tail in tails) or time.monotonic() > deadline:
+                return [tail.summary for tail in tails]
+            time.sleep(0.05)
+
+
+def _agree(proposal: str) -> str:
+    """One request to the store that only this job's ranks share. It is no collective, and waits for no rank."""
+    store, key = internals.default_store(), f"probe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    agreed: str = store.compare_set(key, "", proposal).decode()
+    if agreed in _joined:
+        agreed = store.compare_set(key, agreed, proposal).decode()
+    _joined.add(agreed)
+    return agreed
+
+
+def _has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _note_fork() -> None:
+    """A rank's forked child has its parent's connection to the store, and must leave it alone."""
+    global _is_child_of_a_rank
+    _is_child_of_a_rank = _has_process_group()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
