@@ -32,7 +32,7 @@ _AWAY_FROM_ZERO = "away from 0, for example with clamp_min(eps), or leave those 
 _UNKNOWN = Reason("its inputs were finite", "check that the inputs lie in this operator's domain")
 
 # The interval on which each function is real, and whether it is still finite at the ends.
-_DOMAINS = {
+DOMAINS = {
     **dict.fromkeys((*operators.LOGARITHMS, "rsqrt"), (0.0, math.inf, False)),
     "sqrt": (0.0, math.inf, True),
     "log1p": (-1.0, math.inf, False),
@@ -147,9 +147,9 @@ def _infinity_to_nan(name: str, event: Event, inputs: list[Stats]) -> Reason | N
 
 
 def _outside_domain(name: str, inputs: list[Stats]) -> Reason | None:
-    if name not in _DOMAINS or not inputs:
+    if name not in DOMAINS or not inputs:
         return None
-    low, high, finite_at_ends = _DOMAINS[name]
+    low, high, finite_at_ends = DOMAINS[name]
     x = inputs[0]
     remedy = (
         f"keep the input above {low:g}, for example with clamp_min"
@@ -229,8 +229,8 @@ def _derivative_reason(name: str, event: Event, arguments: list[Argument]) -> Re
     if found := _lost_epsilon(arguments, dtype) or _division_derivative(name, arguments):
         return found
     hidden = "; a torch.where or mask afterwards does not protect the gradient"
-    if inputs and name in _DOMAINS:
-        low, high, _ = _DOMAINS[name]
+    if inputs and name in DOMAINS:
+        low, high, _ = DOMAINS[name]
         if inputs[0].min <= low or inputs[0].max >= high:
             edge = low if inputs[0].min <= low else high
             if edge and dtype in ("float16", "bfloat16"):

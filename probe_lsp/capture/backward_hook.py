@@ -39,6 +39,8 @@ class BackwardHook:
         is_watchable = gate.is_watchable()
         was_on, passing, gate.passing = gate.suspend(), gate.passing, True
         try:
+            if is_watchable and stores_gradients and self._session.weights.look:
+                gate.safely(self._session.weights.before_backward)
             result = original(*args, **kwargs)
             if is_watchable:
                 gate.safely(self._after, args, None if stores_gradients else result, sys._getframe(2))
@@ -54,6 +56,8 @@ class BackwardHook:
             if not isinstance(loss, Tensor):
                 return
         if returned is not None:
+            if session.weights.look:
+                session.weights.inventory.coordinates.update(map(id, inputs))
             if creates_graph or self._gate.enclosing or not self._are_weights(inputs):
                 return
             returned = {id(each): gradient for each, gradient in zip(inputs, returned, strict=True)}

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from probe_lsp.capture.camouflage import hide_frames
-from probe_lsp.capture.functions import Functions, Scope
+from probe_lsp.capture.functions import Functions
 from probe_lsp.capture.gate import Function, Gate
 from probe_lsp.capture.patches import Patches, intercept
 from probe_lsp.capture.tape import Call
@@ -83,14 +83,16 @@ class CallHooks:
         scope = functions.scope
         if is_deep and invoke:
             path = (call.root and call.root.paths.get(id(callee))) or scope.module or name
-            functions.scope = Scope(path, frame, scope)
+            functions.enter_module(path, frame)
         inputs = gate.safely(functions.before_opaque, args, kwargs, frame) if is_deep and not looks_inside else None
         was_on = not looks_inside and gate.suspend()
         gate.enclosing, gate.passing = call, not looks_inside or not gate.is_open
         try:
             result = function(*all_args, **kwargs)
             if inputs is not None:
-                gate.safely(functions.after_opaque, name, inputs, frame, result)
+                gate.safely(
+                    functions.after_opaque, "checkpoint" if _is_checkpoint(callee) else name, inputs, frame, result
+                )
         except Exception:
             session.failed_call = call
             raise
@@ -122,6 +124,10 @@ class CallHooks:
         if not self._gate.thread.is_alive() or not self._session.models.roots:
             return True
         return not self._session.clock.has_trained and callee.training and torch.is_grad_enabled()
+
+
+def _is_checkpoint(callee: Any) -> bool:
+    return "Checkpoint" in getattr(getattr(callee, "__self__", None), "__name__", "")
 
 
 def _can_look_inside(module: Module) -> bool:

@@ -38,6 +38,7 @@ class Clock:
         # The step in which the weights last changed, and the call that changed them.
         self.last_update: tuple[int, Place | None] = (0, None)
         self._stepped: list[weakref.ref[Optimizer]] = []
+        self._stepped_last_time: list[weakref.ref[Optimizer]] = []
         self._witnesses: list[tuple[weakref.ref[Tensor], int]] = []
 
     def begin_training(self, after_first_step: bool = False) -> None:
@@ -76,6 +77,9 @@ class Clock:
     def has_stepped(self, optimizer: Optimizer) -> bool:
         return bool(self._stepped) and any(each() is optimizer for each in self._stepped)
 
+    def stepped_last_time(self, optimizer: Optimizer) -> bool:
+        return any(each() is optimizer for each in self._stepped_last_time)
+
     def note_optimizer_hook(self) -> None:
         self.sees_optimizer_steps, self._witnesses = True, []
 
@@ -92,7 +96,7 @@ class Clock:
         self.step += 1
         self._has_iterated = self.has_trained
         self.has_backward = False
-        self._stepped, self._witnesses = [], []
+        self._stepped_last_time, self._stepped, self._witnesses = self._stepped, [], []
 
     def forget_tensors(self) -> None:
         self._witnesses = []

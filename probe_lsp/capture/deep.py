@@ -31,6 +31,10 @@ Inputs = list[int | float]
 class DeepStep:
     def __init__(self, cpu_kernel: Kernel | None) -> None:
         self.nodes: list[Node] = []
+        self.calls: Counter[str] = Counter()
+        self.outputs: list[int] = []
+        # By id: the tensors from elsewhere that require a gradient, each with its first node.
+        self.borrowed: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.is_recording = True
         self.inference_calls = 0
         # The guard vouches for the weights, unless it sees only this rank's shard of them.
@@ -130,8 +134,12 @@ class DeepStep:
         known = self._node_of.get(id(tensor))
         return known[2] if known and known[0]() is tensor else None
 
+    def note_outputs(self, tensors: list[Tensor]) -> None:
+        self.outputs += [node for each in tensors if (node := self.node_of(each)) is not None]
+
     def forget_tensors(self) -> None:
         self._batch.launch()
+        self.borrowed.clear()
         self._node_of.clear()
         self._last_gradient = None
 
@@ -152,6 +160,8 @@ class DeepStep:
             if edges or not only_moved:
                 row = self._batch.add(tensor)
         node, _ = self._add_node(tensor, op, site, module, edges, row)
+        if tensor.requires_grad and op != CHANGED:
+            self.borrowed.setdefault(id(tensor), (weakref.ref(tensor), node))
         if op == DATA and row == _NOT_MEASURED:
             del self._node_of[id(tensor)]
         return node

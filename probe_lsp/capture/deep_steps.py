@@ -12,29 +12,33 @@ from probe_lsp.capture.clock import is_deep
 from probe_lsp.capture.deep import DeepStep, Node
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.weight_watch import WeightWatch
 from probe_lsp.numerics.on_cpu import load_kernel
 from probe_lsp.trace.records import Deep, Graph, GraphNode
 from probe_lsp.trace.stats import Packed
 
 DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT = 16
+STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP = 16
 
 
 class DeepSteps:
-    def __init__(self, policy: str, recorder: Recorder, sites: Sites) -> None:
-        self._policy, self._recorder, self._sites = policy, recorder, sites
+    def __init__(self, policy: str, recorder: Recorder, sites: Sites, weights: WeightWatch) -> None:
+        self._policy, self._recorder, self._sites, self._weights = policy, recorder, sites, weights
         self.current: DeepStep | None = None
         # Steps that the user has asked for, whatever the policy.
         self.requested = 0
         self._extra = 0
-        self._graph_nodes: list[Node] = []
+        self._graph_parts: tuple[list[Node], dict[str, int], list[int]] = ([], {}, [])
         self._graph = -1
 
     def want_more(self) -> None:
         self._extra = 0 if self._policy == "never" else DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT
 
     def begin(self, step: int) -> None:
-        self.current = None
+        self.current = self._weights.look = None
         if self.requested or self._extra or is_deep(self._policy, step):
+            is_routine = self._policy == "always" and not self.requested and not is_deep("auto", step)
+            self._weights.begin(not is_routine or not step % STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP)
             self.requested, self._extra = max(0, self.requested - 1), max(0, self._extra - 1)
             # The kernel's memory and loading time pay only when every step is deep, and on the CPU.
             wants_kernel = self._policy == "always" and not torch.cuda.is_initialized()
@@ -46,10 +50,10 @@ class DeepSteps:
             raise deep.failure
         if deep and deep.nodes and self._recorder.has_room():
             values, gradients = (Packed.of(list(chain.from_iterable(rows))) for rows in deep.read())
-            if deep.nodes != self._graph_nodes:
-                self._graph_nodes, self._graph = deep.nodes, self._graph + 1
-                self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes]))
-            self._recorder.add(Deep(step, self._graph, values, gradients, faulty))
+            if (parts := (deep.nodes, dict(deep.calls), deep.outputs)) != self._graph_parts:
+                self._graph_parts, self._graph = parts, self._graph + 1
+                self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes], *parts[1:]))
+            self._recorder.add(Deep(step, self._graph, values, gradients, faulty, self._weights.finish(deep)))
         self.current = None
 
     def flow(self, tensor: Tensor | None) -> tuple[DeepFlow, int | None] | None:

@@ -144,6 +144,11 @@ class Functions:
 
     # In a deep step
 
+    def enter_module(self, path: str, frame: FrameType) -> None:
+        self.scope = Scope(path, frame, self.scope)
+        if deep := self._deep_step():
+            deep.calls[path] += 1
+
     def before_inner(self, traits: Traits, args: Any, kwargs: Any, frame: FrameType) -> Pending:
         pending = Pending(written_tensors(traits, args, kwargs))
         if pending.written:

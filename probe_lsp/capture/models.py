@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -16,8 +14,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from probe_lsp.capture.definitions import Definitions
 from probe_lsp.capture.habits import Habits, Slot
-from probe_lsp.capture.sites import Owner, Place, Sites, owner_of
+from probe_lsp.capture.sites import Place, Sites
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import PLAIN_TYPES
 from probe_lsp.trace.records import Model, Parameters, Record
@@ -111,8 +110,10 @@ class Models:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._idle: list[weakref.ref[Optimizer]] = []
         self._parents = WeakIdKeyDictionary()
-        self._definitions = WeakIdKeyDictionary()
-        self._parameter_sets: dict[tuple[str, ...], int] = {}
+        self.definitions = Definitions(sites)
+        self._parameter_places = WeakIdKeyDictionary()
+        # Models that are alike, such as a network and its target, each get a set of their own.
+        self._parameter_sets: dict[tuple[str, ...], list[int]] = {}
         self._uncovered: dict[tuple[int, ...], list[weakref.ref[Tensor]]] = {}
 
     def root(self, module: Module) -> Root:
@@ -132,21 +133,31 @@ class Models:
     def note_child(self, parent: Module, name: str, child: Module | None) -> None:
         if child is not None and child not in self._parents and name not in ("_orig_mod", "module"):
             self._parents[child] = (weakref.ref(parent), name)
+            self.definitions.note_construction(parent)
+            self.definitions.note_adoption(child)
 
     def note_definition(self, module: Module, name: str, frame: FrameType) -> None:
-        self._definitions.setdefault(module, {})[name] = self._sites.place(frame)
+        self._parameter_places.setdefault(module, {})[name] = self._sites.place(frame)
+        self.definitions.note_construction(module)
+
+    def defined_parameters(self) -> Iterator[tuple[Module, str, Tensor, Place]]:
+        """Each parameter that probe saw being made: its module, its name there, and where."""
+        for module, places in list(self._parameter_places.items()):
+            for name, place in places.items():
+                if (tensor := internals.own_parameters(module).get(name)) is not None:
+                    yield module, name, tensor, place
 
     def definition_of(self, tensor: Tensor) -> tuple[str, Place] | None:
         """The name of a parameter, and where the program made it."""
-        for module, places in list(self._definitions.items()):
-            for name, place in places.items():
-                if internals.own_parameters(module).get(name) is tensor:
-                    return f"{self.path_of(module)}.{name}".lstrip("."), place
+        for module, name, each, place in self.defined_parameters():
+            if each is tensor:
+                return f"{self.path_of(module)}.{name}".lstrip("."), place
         return None
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         if not any(each is optimizer for each in (*self.optimizers(), *self.idle_optimizers())):
             self._idle = [*map(weakref.ref, self.idle_optimizers()), weakref.ref(optimizer)]
+            self.definitions.note_construction(optimizer)
         self._uncovered.clear()
 
     def adopt_existing_optimizers(self) -> None:
@@ -220,16 +231,23 @@ class Models:
         if not root.parameter_names:
             return
         self._uncovered.clear()
-        identity = (root.name, *root.parameter_names)
-        if identity not in self._parameter_sets:
-            self._parameter_sets[identity] = len(self._parameter_sets)
-            self._define(Parameters(self._parameter_sets[identity], root.parameter_names))
-            self._define(Model([(root.paths[id(each)], type(each).__name__) for _, each in modules]))
-            for kind in {type(each) for _, each in modules}:
-                with suppress(TypeError, OSError):
-                    if owner_of(file := inspect.getfile(kind)) is Owner.USER:
-                        self._sites.snapshot(file)
-        root.parameter_set = self._parameter_sets[identity]
+        alike = self._parameter_sets.setdefault((root.name, *root.parameter_names), [])
+        if root.parameter_set in alike:
+            return
+        taken = {each.parameter_set for each in list(self.roots.values())}
+        if taken.issuperset(alike):
+            alike.append(sum(map(len, self._parameter_sets.values())))
+            self._define(Parameters(alike[-1], root.parameter_names))
+            self._define(self._describe(root, [each for _, each in modules]))
+        root.parameter_set = min(set(alike) - taken)
+
+    def _describe(self, root: Root, modules: list[Module]) -> Model:
+        classes = {kind: self.definitions.class_of(kind) for kind in dict.fromkeys(map(type, modules))}
+        return Model(
+            [(root.paths[id(each)], type(each).__name__) for each in modules],
+            [classes[type(each)] for each in modules],
+            [self.definitions.site_of(each) for each in modules],
+        )
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

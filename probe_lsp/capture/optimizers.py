@@ -36,6 +36,11 @@ def keeps_weights_finite(optimizer: Optimizer) -> bool:
     return True
 
 
+def rounds_each_step(optimizer: Optimizer) -> bool:
+    """torch's own add each step straight to the weight. Another's may keep what that rounds away."""
+    return type(optimizer).step.__module__.startswith("torch.optim.")
+
+
 def state_of(optimizer: Optimizer) -> list[tuple[Tensor, str, Tensor]]:
     """Each parameter with the name and value of its floating-point state."""
     return [

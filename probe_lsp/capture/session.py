@@ -31,6 +31,7 @@ from probe_lsp.capture.sites import Place, Sites
 from probe_lsp.capture.steering import Steering
 from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call, Tape
 from probe_lsp.capture.triage import Triage
+from probe_lsp.capture.weight_watch import WeightWatch
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.options import Options
@@ -56,7 +57,8 @@ class Session:
         self.models = Models(self.sites, self.recorder.define)
         self.tape = Tape()
         self.clock = Clock(self.models)
-        self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites)
+        self.weights = WeightWatch(self.models, self.sites, self.recorder.define)
+        self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites, self.weights)
         self._steering: Steering = Steering(Path(options.run), self.deep_steps)
         around = Surroundings(
             lambda: time.monotonic() - self._step_began, self.deep_steps.flow, self.deep_steps.want_more
@@ -169,6 +171,8 @@ class Session:
     def leave_call(self, call: Call, result: Any) -> None:
         outputs = tensors_in(result)
         call.end_node = internals.next_sequence_number()
+        if call.is_deep and call.root and self.deep_steps.current:
+            self.deep_steps.current.note_outputs(outputs)
         if not call.is_linked:
             if any([each.requires_grad for each in outputs]) and not call.ran_backward:  # noqa: C419
                 self.tape.defer(call, outputs)
@@ -256,6 +260,8 @@ class Session:
             skipping.defuse(guard.spoiled_pass, backward.returned, self._baseline)
         if is_late_boundary:
             self._turn_deep_step(clock.step)
+        if self.deep_steps.current:
+            self.weights.after_backward(self.deep_steps.current, backward.returned)
 
     # Update
 
@@ -270,6 +276,8 @@ class Session:
         if self.tape.has_new_writes and self.clock.has_backward:
             self.tape.has_new_writes = False
             self.guard.check_written_gradients(self.clock.step)
+        if self.weights.look:
+            self.weights.before_optimizer_step(optimizer, self.clock.stepped_last_time(optimizer))
         if not under_scaler:
             self.guard.escalate_overflow()
         if self.guard.spoiled_pass and self.options.on_fault == "skip" and skipping.every_rank_agrees(optimizer):
@@ -289,6 +297,8 @@ class Session:
             clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
         clock.last_update = (clock.step, place)
+        if self.weights.look:
+            self.weights.note_step_site(optimizer, self.sites.site(place).id)
         if not skipped:
             self.guard.check_optimizer_step(optimizer, clock.step, place, arguments)
             if self.options.on_fault in ("stop", "pdb"):
@@ -341,7 +351,7 @@ class Session:
         self.guard.resolve()
         self.tape.clear()
         self.failed_call = None
-        for holder in (self.guard, self.models, self.clock, self._baseline, self.deep_steps.current):
+        for holder in (self.guard, self.models, self.clock, self._baseline, self.weights, self.deep_steps.current):
             if holder:
                 holder.forget_tensors()
 
@@ -356,7 +366,7 @@ class Session:
                 self._end_step()
 
     def release(self) -> None:
-        self.deep_steps.current = None
+        self.deep_steps.current = self.weights.look = None
         self.guard.pending.clear()
         self.tape.clear()
         self.failed_call = None

@@ -138,17 +138,22 @@ class Sites:
 
     def _locate(self, code: CodeType, offset: int) -> Location:
         lines = self.snapshot(code.co_filename)
-        file = _recorded_name(code.co_filename)
-        if file not in self._stored and 0 < sum(map(len, lines)) <= LARGEST_SOURCE:
-            self._stored.add(file)
-            self._define(Source(file, zlib.compress(storable("".join(lines)).encode())))
         first, last, start, end = next(islice(code.co_positions(), offset // 2, None))
         first = first or code.co_firstlineno
         last = last or first
         first_text, last_text = (lines[n - 1].rstrip("\r\n") if n <= len(lines) else "" for n in (first, last))
         column = len(first_text) - len(first_text.lstrip()) if start is None else _characters(first_text, start)
         end_column = len(last_text) if end is None else _characters(last_text, end)
-        return Location(file, first, column + 1, last, end_column + 1, storable(first_text[:LONGEST_LINE]))
+        return self.location(code.co_filename, first, column, last, end_column)
+
+    def location(self, path: str, line: int, start: int, end_line: int, end: int) -> Location:
+        """`start` and `end` count characters from 0. The file's text is stored with its first location."""
+        lines, file = self.snapshot(path), _recorded_name(path)
+        if file not in self._stored and 0 < sum(map(len, lines)) <= LARGEST_SOURCE:
+            self._stored.add(file)
+            self._define(Source(file, zlib.compress(storable("".join(lines)).encode())))
+        text = lines[line - 1].rstrip("\r\n") if line <= len(lines) else ""
+        return Location(file, line, start + 1, end_line, end + 1, storable(text[:LONGEST_LINE]))
 
 
 def _recorded_name(file: str) -> str:

@@ -66,6 +66,9 @@ class Model(_Record, frozen=True):
     """The path and class name of each module under a root module, parents first."""
 
     modules: list[tuple[str, str]]
+    # For each module: the name in its `class` statement, unless that is torch's, and the site where it was built.
+    classes: list[Location | None] = []
+    built: list[int | None] = []
 
 
 class Parameters(_Record, frozen=True):
@@ -98,6 +101,47 @@ class GraphNode(_Part, frozen=True):
 class Graph(_Record, frozen=True):
     id: int
     nodes: list[GraphNode]
+    # How often each module was called.
+    calls: dict[str, int] = {}
+    # The nodes that outermost calls of modules returned.
+    outputs: list[int] = []
+
+
+class Weight(_Part, frozen=True):
+    """`slot` is its place in a step's gradient norms, if a model has registered it. `updater` is its optimizer."""
+
+    name: str
+    module: str
+    dtype: str
+    shape: tuple[int, ...]
+    site: int | None
+    slot: tuple[int, int] | None
+    updater: int | None
+    training: bool
+
+
+class Updater(_Part, frozen=True):
+    """An optimizer, with the sites where it was built and where it steps."""
+
+    name: str
+    built: int | None
+    stepped: int | None
+    # False if it may make up for rounding, as master weights, Kahan summation and stochastic rounding do.
+    rounds_each_step: bool
+
+
+class Weights(_Record, frozen=True):
+    id: int
+    weights: list[Weight]
+    updaters: list[Updater]
+
+
+class Updates(_Part, frozen=True):
+    """A row of `UpdateStats` for each weight in the `Weights` with this id, after so many backward passes."""
+
+    weights: int
+    passes: int
+    rows: Packed
 
 
 class Deep(_Record, frozen=True):
@@ -108,6 +152,31 @@ class Deep(_Record, frozen=True):
     values: Packed
     gradients: Packed
     faulty: bool
+    updates: Updates | None = None
+
+
+class LayerAtSpike(_Part, frozen=True):
+    """The root mean square of a module's output: for the samples that made a spike, and for the others."""
+
+    module: str
+    site: int
+    blamed: float
+    others: float
+
+
+class Spike(_Record, frozen=True):
+    """A loss far above the recent ones, and what a replay showed. `rows` of the batch make up `share` of it."""
+
+    step: int
+    loss: float
+    recent_high: float
+    highest: float
+    site: int
+    batch_size: int = 0
+    rows: list[int] = []
+    share: float = 0.0
+    layers: list[LayerAtSpike] = []
+    obstacle: str | None = None
 
 
 class Related(_Part, frozen=True):
@@ -171,7 +240,8 @@ class End(_Record, frozen=True):
     time: float
 
 
-Record = Header | Source | Site | Model | Parameters | Step | Graph | Deep | Finding | Repeat | Gap | Omitted | End
+_Definition = Header | Source | Site | Model | Parameters | Weights | Graph
+Record = _Definition | Step | Deep | Spike | Finding | Repeat | Gap | Omitted | End
 
 
 def omission_of(records: list[Record]) -> Omitted:

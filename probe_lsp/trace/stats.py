@@ -35,6 +35,32 @@ class Stats(NamedTuple):
         return max(abs(self.min), abs(self.max))
 
 
+class UpdateStats(NamedTuple):
+    """What one step did to one weight. The first five are estimates from a sample of its elements."""
+
+    # Norms: of the weight before the step, of its change in the step, and of its change since the last such step.
+    weight: float
+    update: float
+    drift: float
+    # Shares of its elements: with a gradient but unchanged, and without a gradient for several such steps.
+    lost: float
+    idle: float
+    # Norms of its gradient: after backward (NaN if it has none), and as its optimizer stepped (NaN if none did).
+    gradient: float
+    applied: float
+    rate: float
+    # 1 or 0: whether the applied gradient still held the last step's, and whether it requires a gradient.
+    stale: float
+    trainable: float
+    # Its node in the step's graph; NaN if no call was seen to use it.
+    node: float
+
+    @property
+    def ratio(self) -> float:
+        """The update's size for the weight's; NaN for a weight of zeros."""
+        return self.update / self.weight if self.weight else math.nan
+
+
 _SMALLEST_FLOAT32 = 2.0**-126
 COLUMNS = len(Stats._fields)
 UNMEASURED = Stats(*[math.nan] * COLUMNS)
@@ -62,3 +88,7 @@ class Packed(msgspec.Struct, array_like=True, frozen=True):
     def rows(self) -> list[Stats]:
         numbers = self.numbers()
         return [Stats(*numbers[end - COLUMNS : end]) for end in range(COLUMNS, len(numbers) + 1, COLUMNS)]
+
+    def update_rows(self) -> list[UpdateStats]:
+        numbers, width = self.numbers(), len(UpdateStats._fields)
+        return [UpdateStats(*numbers[end - width : end]) for end in range(width, len(numbers) + 1, width)]
