@@ -30,8 +30,16 @@ def _details(finding: Finding) -> list[str]:
     return details + finding.notes
 
 
+def tally(findings: list[Finding]) -> str:
+    """Such as "1 error, 2 notes"."""
+    counts = [(sum(finding.severity == each for finding in findings), each) for each in SEVERITIES]
+    return ", ".join(plural(count, name.replace("info", "note")) for count, name in counts if count)
+
+
 def printable(text: str) -> str:
     """Control and format characters spelled out, so that a name cannot steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -69,14 +77,12 @@ class Printer:
         return f"{label}{self._styled(where, 'strong')}  {printable(', '.join(filter(None, context)))}"
 
     def totals(self, report: Report) -> str:
-        counts = [(sum(finding.severity == each for finding in report.findings), each) for each in SEVERITIES]
-        found = ", ".join(plural(count, name.replace("info", "note")) for count, name in counts if count)
         watched = (
             f"{plural(report.steps, 'inference call' if report.inference else 'step')} ({report.deep_steps:,} deep)"
         )
         if report.processes > 1:
             watched += f" on {plural(report.processes, 'process')}"
-        lines = [f"{self._styled(found or 'no findings', 'strong')} in {watched}"]
+        lines = [f"{self._styled(tally(report.findings) or 'no findings', 'strong')} in {watched}"]
         if report.ignored:
             lines[0] += f"; {report.ignored:,} ignored"
         if not report.ended:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import NamedTuple
@@ -78,7 +78,7 @@ class Edits:
             return self._whole_line(start.line)
         shift = self._kept_lines.get(start.line, -1) - start.line
         if all(self._kept_lines.get(line) == line + shift for line in range(start.line, end.line + 1)):
-            return Followed(_shifted(span, shift, 0), True)
+            return Followed(Span(*(Point(line + shift, column) for line, column in span)), True)
         return self._follow_tokens(span)
 
     def _follow_tokens(self, span: Span) -> Followed:
@@ -86,9 +86,9 @@ class Edits:
         before, after = bisect.bisect_left(anchors, span.start.line), bisect.bisect_right(anchors, span.end.line)
         first = anchors[before - 1] + 1 if before else 0
         last = anchors[after] if after < len(anchors) else len(self._old)
-        new_first = kept[first - 1] + 1 if before else 0
+        new_first, new_last = kept[first - 1] + 1 if before else 0, kept.get(last, len(self._new))
         if (first, last) not in self._hunks:
-            old, new = _tokens(self._old, first, last), _tokens(self._new, new_first, kept.get(last, len(self._new)))
+            old, new = _tokens(self._old, range(first, last)), _tokens(self._new, range(new_first, new_last))
             self._hunks[first, last] = old, new, _match([each.text for each in old], [each.text for each in new])
         old, new, matches = self._hunks[first, last]
         own = [index for index, token in enumerate(old) if span.start <= token.start < span.end]
@@ -96,29 +96,31 @@ class Edits:
         found = [matches[index] for index in own if index in matches]
         # A bracket may have been paired with its neighbour, so the whole is looked for around any part of it.
         for start in dict.fromkeys(matches[index] - index + own[0] for index in own if index in matches):
-            if start >= 0 and [each.text for each in new[start : start + len(own)]] == wanted:
-                return Followed(Span(new[start].start, new[start + len(own) - 1].end), True)
-        if moved := self._find_moved(span):
+            if whole := _span_if_equal(new, start, wanted):
+                return Followed(whole, True)
+        if wanted and (moved := self._find_moved(wanted, span.start.line)):
             return Followed(moved, True)
         if any(new[index].text.isidentifier() for index in found):
             return Followed(Span(new[found[0]].start, new[found[-1]].end), False)
-        return self._whole_line(min(new_first + span.start.line - first, kept.get(last, len(self._new))))
+        return self._whole_line(min(new_first + span.start.line - first, new_last))
 
-    def _find_moved(self, span: Span) -> Span | None:
-        """Lines that were cut and pasted, if there is no doubt where to."""
-        own = self._old[span.start.line : span.end.line + 1]
-        wanted, taken = [line.strip() for line in own], set(self._kept_lines.values())
-        places = [
-            number
-            for number, line in enumerate(self._new)
-            if wanted[0] in line
-            and number not in taken
-            and [each.strip() for each in self._new[number : number + len(own)]] == wanted
-        ]
-        if len(places) != 1 or not wanted[0]:
-            return None
-        indent = self._new[places[0]].index(wanted[0]) - own[0].index(wanted[0])
-        return _shifted(span, places[0] - span.start.line, indent)
+    def _find_moved(self, wanted: list[str], line: int) -> Span | None:
+        """An expression whose line was cut and pasted, if there is no doubt where to."""
+        tokens, starts = self._added_tokens
+        found = filter(None, (_span_if_equal(tokens, start, wanted) for start in starts.get(wanted[0], ())))
+        old = self._old[line].strip()
+        alike = [each for each in found if _is_alike(old, self._new[each.start.line].strip())]
+        return alike[0] if len(alike) == 1 else None
+
+    @cached_property
+    def _added_tokens(self) -> tuple[list[_Token], dict[str, list[int]]]:
+        """Those of the lines that are not in the old text's place, and where each occurs."""
+        taken = {self._kept_lines[line] for line in self._anchors}
+        tokens = _tokens(self._new, [line for line in range(len(self._new)) if line not in taken])
+        starts: dict[str, list[int]] = {}
+        for index, token in enumerate(tokens):
+            starts.setdefault(token.text, []).append(index)
+        return tokens, starts
 
     def _whole_line(self, number: int) -> Followed:
         number = max(0, min(number, len(self._new) - 1))
@@ -126,13 +128,18 @@ class Edits:
         return Followed(Span(Point(number, len(line) - len(line.lstrip())), Point(number, len(line))), False)
 
 
-def _shifted(span: Span, lines: int, columns: int) -> Span:
-    return Span(*(Point(point.line + lines, max(0, point.column + columns)) for point in span))
+def _span_if_equal(tokens: list[_Token], start: int, wanted: list[str]) -> Span | None:
+    run = tokens[start : start + len(wanted)] if start >= 0 else []
+    return Span(run[0].start, run[-1].end) if [each.text for each in run] == wanted else None
 
 
-def _tokens(lines: Sequence[str], first: int, last: int) -> list[_Token]:
+def _is_alike(one: str, other: str) -> bool:
+    return SequenceMatcher(None, one, other).quick_ratio() > 0.75
+
+
+def _tokens(lines: Sequence[str], numbers: Iterable[int]) -> list[_Token]:
     tokens: list[_Token] = []
-    for number in range(first, last):
+    for number in numbers:
         for match in _TOKEN.finditer(lines[number]):
             text = match[0]
             # Formatters add trailing commas, and choose the quotes.

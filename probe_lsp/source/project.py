@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from probe_lsp.source.edits import Edits, Span, span_of
 from probe_lsp.source.files import find_file, read_lines
 from probe_lsp.source.folders import Folders
+from probe_lsp.trace.layout import Stamp, stamp_of
 from probe_lsp.trace.records import Location
 
 # A location's line may be anywhere in a file whose snapshot is missing, but not beyond this.
@@ -31,32 +33,34 @@ class Spot(NamedTuple):
 
 
 class Project:
-    """Reads the files on disk. What it has read, it keeps until `forget`."""
+    """Reads the files on disk, again whenever they have changed."""
 
     def __init__(
         self, snapshot_of: Callable[[str], Sequence[str] | None], folders: Folders, mappings: Mapping[str, str]
     ) -> None:
-        self.snapshot_of, self._folders, self._mappings = snapshot_of, folders, mappings
+        self._snapshot_of, self._folders, self._mappings = snapshot_of, folders, mappings
         self._paths: dict[str, Path | None] = {}
-        self._on_disk: dict[Path, list[str] | None] = {}
+        self._on_disk: dict[Path, tuple[Stamp | None, list[str] | None]] = {}
         self._edits: dict[str, tuple[Sequence[str], Edits]] = {}
 
-    def forget(self) -> None:
-        self._paths.clear()
-        self._on_disk.clear()
+    def search_again(self) -> None:
+        """For the files that were not found, or are gone."""
+        self._paths = {file: path for file, path in self._paths.items() if path and os.path.exists(path)}
 
     def spot(self, location: Location) -> Spot | None:
-        snapshot = self.snapshot_of(location.file)
-        recorded = snapshot or [*[""] * (min(location.line, _LAST_LINE) - 1), location.text]
+        recorded = self._snapshot_of(location.file) or [*[""] * (min(location.line, _LAST_LINE) - 1), location.text]
         text = self.text_for(location.file, recorded)
         if text is None:
             return None
-        known = self._edits.get(location.file) if snapshot else None
-        if known is None or known[0] is not text.lines:
-            known = (text.lines, Edits(recorded, text.lines))
-            if snapshot:
-                self._edits[location.file] = known
-        return Spot(text, *known[1].follow(span_of(location)))
+        edits = self.edits(location.file, text) or Edits(recorded, text.lines)
+        return Spot(text, *edits.follow(span_of(location)))
+
+    def edits(self, file: str, text: Text) -> Edits | None:
+        """From a recorded file to this text; None if the trace has no snapshot of it."""
+        known = self._edits.get(file)
+        if (known is None or known[0] is not text.lines) and (snapshot := self._snapshot_of(file)):
+            known = self._edits[file] = (text.lines, Edits(snapshot, text.lines))
+        return known[1] if known else None
 
     def text_for(self, file: str, recorded: Sequence[str]) -> Text | None:
         if file not in self._paths:
@@ -65,7 +69,11 @@ class Project:
         return self.text_at(path) if path else None
 
     def text_at(self, path: Path) -> Text | None:
-        if path not in self._on_disk:
-            self._on_disk[path] = read_lines(path)
-        lines = self._on_disk[path]
+        try:
+            stamp = stamp_of(path)
+        except (OSError, ValueError):
+            return None
+        if path not in self._on_disk or self._on_disk[path][0] != stamp:
+            self._on_disk[path] = (stamp, read_lines(path))
+        lines = self._on_disk[path][1]
         return None if lines is None else Text(str(path), lines)

@@ -10,6 +10,12 @@ from probe_lsp.trace.framing import FrameReader
 from probe_lsp.trace.records import Gap, Record
 from probe_lsp.trace.summary import Summary
 
+_DAMAGE = "damaged records in"
+
+
+def is_damage(gap: str) -> bool:
+    return gap.startswith(_DAMAGE)
+
 
 class Cursor:
     """Each pass over it gives the records that have come since the last. Damage appears among them as a gap.
@@ -31,13 +37,15 @@ class Cursor:
                 self._segment, self._offset = number, 0
             elif stamp == self._stamp:
                 continue
+            # A segment that was thinned meanwhile has other records at the old offset.
+            was_rewritten = self._offset and stamp and self._stamp and stamp.inode != self._stamp.inode
             reader = FrameReader[Record](path, Record, self._offset, self._kinds)
             for record in reader if stamp else ():
                 self._offset = reader.offset
                 yield record
             self._offset, self._stamp = reader.offset, stamp
-            if reader.damaged:
-                yield Gap(f"damaged records in {self.process.name}/{path.name} were passed over")
+            if reader.damaged and not was_rewritten:
+                yield Gap(f"{_DAMAGE} {self.process.name}/{path.name} were passed over")
 
 
 class Tail:

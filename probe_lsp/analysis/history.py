@@ -1,0 +1,141 @@
+"""What each expression produced in a process's deep steps, in bounded memory however long the run."""
+
+from __future__ import annotations
+
+import math
+import struct
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
+from probe_lsp.analysis.operators import canonical
+from probe_lsp.trace.reader import Cursor, is_damage
+from probe_lsp.trace.records import Deep, Gap, Graph, GraphNode, Location, Model, Parameters, Record, Site
+from probe_lsp.trace.stats import COLUMNS, UNMEASURED, Packed, Stats
+
+MOST_KEPT_STEPS = 48
+_ROWS = {False: struct.Struct(f"<{COLUMNS}f"), True: struct.Struct(f"<{COLUMNS}d")}
+
+
+class Result(NamedTuple):
+    """What one evaluation of an expression gave."""
+
+    node: GraphNode
+    value: Stats
+    gradient: Stats
+
+    @property
+    def op(self) -> str:
+        return canonical(self.node.op.removeprefix(OPAQUE))
+
+
+class Layout:
+    """A graph, and which of its nodes are the results of which expression."""
+
+    def __init__(self, graph: Graph, sites: dict[int, Site]) -> None:
+        self.graph, self._sites = graph, sites
+
+    @cached_property
+    def results(self) -> dict[Location, list[int]]:
+        """An expression that calls into torch or a library makes many tensors in a row; the last is its result."""
+        rows: dict[Location, list[int]] = {}
+        previous: tuple[Location | None, ...] = (None, None)
+        for row, node in enumerate(self.graph.nodes):
+            if node.op not in (DATA, PARAMETER, CHANGED) and (site := self._sites.get(node.site)):
+                for place, before in zip((site.user, site.library), previous, strict=True):
+                    if place and place == before:
+                        rows[place][-1] = row
+                    elif place:
+                        rows.setdefault(place, []).append(row)
+                previous = (site.user, site.library)
+        return rows
+
+
+class Frame(NamedTuple):
+    """One deep step."""
+
+    deep: Deep
+    layout: Layout
+
+    def result(self, row: int) -> Result:
+        return Result(self.layout.graph.nodes[row], _row(self.deep.values, row), _row(self.deep.gradients, row))
+
+    def results_at(self, place: Location) -> list[Result]:
+        return [self.result(row) for row in self.layout.results.get(place, ())]
+
+
+class History:
+    def __init__(self, process: Path) -> None:
+        self.process = process
+        self.models: list[tuple[Model, Parameters]] = []
+        # Evenly spread over the deep steps so far, and the newest.
+        self.frames: list[Frame] = []
+        self.places: dict[str, set[Location]] = {}
+        self.damage: list[str] = []
+        # It grows with everything that there is to show.
+        self.revision = 0
+        self._cursor = Cursor(process)
+        self._unread: Iterator[Record] | None = None
+        self.sites: dict[int, Site] = {}
+        self._layout: Layout | None = None
+        self._parameters = Parameters(-1, [])
+        self._deep_steps = 0
+        self._stride = 1
+
+    def read(self, seconds: float = math.inf) -> bool:
+        """Read what is new for about so long, and return whether that was all of it."""
+        deadline = time.monotonic() + seconds
+        unread, self._unread = self._unread or iter(self._cursor), None
+        for record in unread:
+            self._add(record)
+            if time.monotonic() > deadline:
+                self._unread = unread
+                return False
+        return True
+
+    def latest(self, place: Location | None = None) -> Frame | None:
+        """The newest step in which an expression ran. After a fault all is NaN, so a sound one is preferred."""
+        faulty = None
+        for frame in reversed(self.frames):
+            if place is None or place in frame.layout.results:
+                if not frame.deep.faulty:
+                    return frame
+                faulty = frame
+        return faulty
+
+    def _add(self, record: Record) -> None:
+        match record:
+            case Site():
+                self.sites[record.id] = record
+                for place in filter(None, (record.user, record.library)):
+                    self.places.setdefault(place.file, set()).add(place)
+            case Parameters():
+                self._parameters = record
+            case Model():
+                self.models.append((record, self._parameters))
+                self.revision += 1
+            case Graph() if not self._layout or record != self._layout.graph:
+                self._layout = Layout(record, self.sites)
+            case Deep() if self._layout and self._layout.graph.id == record.graph:
+                self._keep(Frame(record, self._layout))
+            case Gap() if is_damage(record.text):
+                self.damage.append(record.text)
+
+    def _keep(self, frame: Frame) -> None:
+        newest_was_off_beat = (self._deep_steps - 1) % self._stride
+        if newest_was_off_beat and (self.frames[-1].deep.faulty or not frame.deep.faulty):
+            self.frames.pop()
+        if len(self.frames) >= MOST_KEPT_STEPS:
+            self.frames, self._stride = self.frames[::2], self._stride * 2
+        self.frames.append(frame)
+        self._deep_steps += 1
+        self.revision += 1
+
+
+def _row(packed: Packed, row: int) -> Stats:
+    shape = _ROWS[packed.wide]
+    is_there = (row + 1) * shape.size <= len(packed.data)
+    return Stats(*shape.unpack_from(packed.data, row * shape.size)) if is_there else UNMEASURED

@@ -1,0 +1,67 @@
+"""The run that the editor shows, laid over the editor's text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from probe_lsp.analysis.history import History
+from probe_lsp.analysis.modules import ModuleTree
+from probe_lsp.analysis.report import merge
+from probe_lsp.analysis.run import Run
+from probe_lsp.errors import OptionError
+from probe_lsp.server.documents import Documents, EditedProject
+from probe_lsp.settings import Settings
+from probe_lsp.source.edits import Span, span_of
+from probe_lsp.source.folders import Folders
+from probe_lsp.source.project import Text
+from probe_lsp.trace.records import Location
+
+
+class Shown:
+    def __init__(self, path: Path, folders: Folders, documents: Documents) -> None:
+        self.run, self.documents, self._folders = Run(path), documents, folders
+        self.history: History | None = None
+        self.report = merge([])
+        self.settings_error: str | None = None
+        self._settings = Settings()
+        self._mappings: dict[str, str] = {}
+        self.project = EditedProject(self.run.snapshot_of, folders, {}, documents)
+
+    def look_around(self, editor_mappings: Mapping[str, str]) -> None:
+        """Take in what changes apart from the trace: settings, and files that have come or gone."""
+        try:
+            self._settings, self.settings_error = self.run.settings(), None
+        except OptionError as error:
+            self.settings_error = str(error)
+        mappings = self._settings.paths | dict(editor_mappings)
+        if mappings != self._mappings:
+            self._mappings = mappings
+            self.project = EditedProject(self.run.snapshot_of, self._folders, mappings, self.documents)
+        self.project.search_again()
+
+    def refresh(self) -> None:
+        self.run.refresh()
+        self.report = self.run.report(self.project, self._settings)
+        # Ranks run the same code. A launcher or a helper process may have run none of it.
+        tails = self.run.tails
+        process = next((path for path, tail in tails.items() if tail.summary.deep_steps), next(iter(tails), None))
+        if process != (self.history and self.history.process):
+            self.history = History(process) if process else None
+
+    def module_tree(self) -> ModuleTree | None:
+        return ModuleTree(self.history, self.run.last_step, self.report.findings) if self.history else None
+
+    def is_from(self, file: str, text: Text) -> bool:
+        snapshot = self.run.snapshot_of(file)
+        found = self.project.text_for(file, snapshot) if snapshot else None
+        return found is not None and found.name == text.name
+
+    def traced_expressions(self, text: Text) -> Iterator[tuple[Location, Span]]:
+        """Those in a document that are still as they ran."""
+        for file, places in self.history.places.items() if self.history else ():
+            if self.is_from(file, text) and (edits := self.project.edits(file, text)):
+                for place in places:
+                    span, is_intact = edits.follow(span_of(place))
+                    if is_intact:
+                        yield place, span
