@@ -36,13 +36,13 @@ def stretched_run(project, steps):
         runpy.run_path(str(script))
     [process] = layout.processes(project / seed)
     records = list(read_records(process))
-    graph = [each for each in records if isinstance(each, Graph)][-1]
+    graph = next(each for each in records if isinstance(each, Graph))
     guarded = [each for each in records if isinstance(each, Step)][:8]
     deep = [each for each in records if isinstance(each, Deep) and not each.faulty and each.graph == graph.id]
 
     layout.create_run(run := layout.new_run_path(project / ".probe"))
     writer = TraceWriter(run / process.name, 1 << 40)
-    writer.append(each for each in records if not isinstance(each, Step | Deep | Finding | End))
+    writer.append([*(each for each in records if not isinstance(each, Step | Graph | Deep | Finding | End)), graph])
     for number in range(steps):
         extra = [replace(deep[number % len(deep)], step=number)] if is_deep("auto", number) else []
         writer.append([*extra, replace(guarded[number % len(guarded)], number=number)])
