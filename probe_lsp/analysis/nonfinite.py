@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from probe_lsp.analysis import operators
 from probe_lsp.analysis.evidence import Event, Fault
+from probe_lsp.analysis.findings import make_finding
 from probe_lsp.analysis.origin import Birth, path_to, trace_origins
-from probe_lsp.analysis.phrases import bad_values, library_place, plural, short_place
+from probe_lsp.analysis.phrases import bad_values, plural, short_place
 from probe_lsp.analysis.reasons import reason_for
 from probe_lsp.analysis.update_reasons import reason_for_update
 from probe_lsp.trace.records import Finding, Location, Phase, Related, Severity, Site
@@ -66,9 +65,10 @@ def explain_path(path: list[Event], birth: Birth, fault: Fault, severity: Severi
     )
     rows = in_batch.rows if in_batch and not is_everywhere and birth is not Birth.STORED else None
     arguments = origin.arguments if origin.forward_arguments is None else origin.forward_arguments
-    return _finding(
-        fault,
+    return make_finding(
         rule,
+        fault.step,
+        fault.rank,
         site,
         severity=severity,
         phase=phase,
@@ -125,9 +125,10 @@ def _victim(fault: Fault) -> str:
 def _explain_update(fault: Fault) -> Finding:
     assert fault.update and fault.tensor
     reason = reason_for_update(fault.update, fault.tensor.dtype)
-    return _finding(
-        fault,
+    return make_finding(
         "nonfinite-update",
+        fault.step,
+        fault.rank,
         fault.site,
         severity="error",
         phase="update",
@@ -144,9 +145,10 @@ def _explain_unlocated(fault: Fault) -> Finding:
     phases: dict[str, Phase] = {"loss": "forward", "output": "forward", "crash": "forward", "gradient": "backward"}
     phase = phases.get(fault.symptom, "update")
     values = bad_values(fault.tensor) if fault.tensor else "NaN or Inf"
-    return _finding(
-        fault,
+    return make_finding(
         f"nonfinite-{phase}",
+        fault.step,
+        fault.rank,
         fault.site,
         severity="error",
         phase=phase,
@@ -155,30 +157,6 @@ def _explain_unlocated(fault: Fault) -> Finding:
         module=fault.module,
         exact=False,
         notes=[*filter(None, [fault.obstacle]), *fault.notes],
-    )
-
-
-def _finding(
-    fault: Fault, rule: str, site: Site | None, *, what: str, related: Sequence[Related] = (), **fields: object
-) -> Finding:
-    user, library = (site.user, site.library) if site else (None, None)
-    if library:
-        related = [Related(library, what), *related]
-        what = f"in {library_place(library)}, {what}"
-    # The same for every step and rank, and on every machine.
-    identity = [rule, fields["severity"], fields.get("exact", True)]
-    identity += [(short_place(place), place.column, place.end_column) for place in (user, library) if place]
-    return Finding(
-        id=f"{zlib.crc32(repr(identity).encode(errors='replace')):08x}",
-        rule=rule,
-        step=fault.step,
-        last_step=fault.step,
-        rank=fault.rank,
-        what=what,
-        location=user,
-        library=library,
-        related=list(related),
-        **fields,  # type: ignore[arg-type]
     )
 
 

@@ -68,6 +68,7 @@ def _order(finding: Finding) -> tuple[int, int, int, bool, int]:
 
 def _accounts_for(earlier: Finding, later: Finding) -> bool:
     if earlier.severity != later.severity:
-        return (earlier.location, earlier.library) == (later.location, later.library)
+        are_nonfinite = earlier.rule.startswith("nonfinite") and later.rule.startswith("nonfinite")
+        return are_nonfinite and (earlier.location, earlier.library) == (later.location, later.library)
     # A rank that only received bad gradients cannot find their origin.
     return not later.exact and earlier.rank != later.rank and earlier.step <= later.step <= earlier.last_step

@@ -14,11 +14,15 @@ from torch import Tensor
 from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.analysis.evidence import Fault
 from probe_lsp.analysis.nonfinite import Explanation, explain
+from probe_lsp.analysis.origin import Birth
+from probe_lsp.capture.blame import Standing
 from probe_lsp.capture.debugger import open_debugger
 from probe_lsp.capture.models import Models
+from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.recorder import Recorder, rank_and_world_size, say
 from probe_lsp.capture.replay import Outcome, Replay, Request
 from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.standing import standing_of
 from probe_lsp.capture.tape import Tape
 from probe_lsp.capture.tracker import MakeTracker, Tracker
 from probe_lsp.options import Options
@@ -37,6 +41,7 @@ class Verdict(NamedTuple):
     # Both None if no replay was spent on a fault that looks like an earlier one.
     explanation: Explanation | None
     outcome: Outcome | None
+    standing: Standing = Standing.BORN_HERE
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Surroundings:
     step_seconds: Callable[[], float]
     deep_flow: Callable[[Tensor | None], tuple[DeepFlow, int | None] | None]
     want_deep_steps: Callable[[], None]
+    ranks: Callable[[], Ranks | None] = lambda: None
 
 
 class Investigator:
@@ -61,24 +67,36 @@ class Investigator:
         # The finding that each kind of fault last turned out to be; None if it was harmless.
         self._known: dict[Hashable, str | None] = {}
         self._unlocated: dict[Hashable, str] = {}
-        self._published: set[str] = set()
+        # Each finding's standing among the ranks, and whether it is shown as an error.
+        self._published: dict[str, tuple[Standing, bool]] = {}
 
-    def examine(self, fault: Fault, request: Request | None, tensor: Tensor | None = None) -> Verdict:
-        """Find where the fault was born: by a replay or, failing that, from the deep step that it happened in."""
+    @property
+    def ranks(self) -> Ranks | None:
+        return self._around.ranks()
+
+    def examine(
+        self, fault: Fault, request: Request | None, tensor: Tensor | None = None, known: Standing | None = None
+    ) -> Verdict:
+        """Find where the fault was born: by a replay or, failing that, from the deep step that it happened in.
+
+        `known` is what the checks alone have told about whose fault it is.
+        """
         signature = _signature(fault)
         if signature in self._known and signature not in self._unlocated and not self._may_replay(signature):
             return Verdict(fault, signature, None, None)
+        if self.ranks:
+            self.ranks.blame.announce(None)
         outcome = Outcome(obstacle=fault.obstacle)
-        if request and not self._options.replay:
+        if known is Standing.RECEIVED:
+            outcome.completed = True
+        elif request and not self._options.replay:
             outcome.obstacle = "replay is switched off"
         elif request and not self._may_replay(signature):
             outcome.obstacle = "the replays that probe allows itself in a run are used up"
         elif request:
-            outcome = self._run_replay(request)
+            outcome = self._run_replay(request, ranks=self.ranks)
         fault.events, fault.sink, fault.obstacle = outcome.events, outcome.sink, outcome.obstacle
         fault.notes += outcome.notes
-        if fault.sink is None and fault.symptom == "gradient" and rank_and_world_size()[1] > 1:
-            fault.notes.append("ranks share their gradients, so the origin may be on another rank")
         for event, stored in outcome.stored_tensors.items():
             if definition := self._models.definition_of(stored):
                 fault.events[event].site = self._sites.site(definition[1])
@@ -87,11 +105,19 @@ class Investigator:
         is_received = outcome.completed and rank_and_world_size()[1] > 1
         if fault.sink is None and not (is_settled or is_received) and fault.symptom in ("loss", "output", "gradient"):
             self._consult_deep_step(fault, tensor)
-            outcome = outcome if fault.sink is None else Outcome()
-        return Verdict(fault, signature, explain(fault), outcome)
+            # A deep step does not see what a collective writes.
+            outcome = outcome if fault.sink is None else Outcome(has_unseen_write=outcome.communicates)
+        standing = standing_of(fault, outcome, known)
+        if standing >= Standing.SHARED and fault.sink is None and not fault.update and rank_and_world_size()[1] > 1:
+            fault.notes.append("ranks share these values, so the origin may be on another rank")
+        if self.ranks:
+            self.ranks.blame.announce(standing)
+        return Verdict(fault, signature, explain(fault), outcome, standing)
 
     def dismiss(self, verdict: Verdict) -> None:
         self._known[verdict.signature] = None
+        if self.ranks and verdict.explanation:
+            self.ranks.blame.announce(Standing.HARMLESS)
 
     def was_dismissed(self, fault: Fault) -> bool:
         return self._known.get(_signature(fault), "") is None
@@ -101,12 +127,19 @@ class Investigator:
 
     def publish(self, verdict: Verdict) -> str | None:
         """Return the finding's id, or None if this kind of fault was dismissed before."""
-        fault, signature, explanation, outcome = verdict
+        fault, signature, explanation, outcome, standing = verdict
         if explanation is None or outcome is None:
             if known := self._known[signature]:
-                self.repeat(known, fault.step)
+                self.attribute(verdict, known)
             return known
         finding = explanation.finding
+        if self.ranks and finding.id not in self._published:
+            is_in_weights = outcome.has_borrowed_weights and explanation.birth is Birth.STORED
+            if claim := self.ranks.blame.claim_of_another(standing, may_be_old=is_in_weights):
+                self._known[signature] = claim.finding
+                self._unlocated.pop(signature, None)
+                self._stop_if_asked(fault, claim.is_error)
+                return claim.finding
         self._known[signature] = finding.id
         if finding.exact:
             finding = replace(finding, replaces=self._unlocated.pop(signature, None))
@@ -114,22 +147,36 @@ class Investigator:
             self._unlocated[signature] = finding.id
             self._around.want_deep_steps()
         if finding.id in self._published:
-            self.repeat(finding.id, fault.step)
+            self.attribute(verdict, finding.id)
             return finding.id
-        self._published.add(finding.id)
         origin = -1 if explanation.origin is None else explanation.origin
         tensors = {f"input.{number}": each for number, each in enumerate(outcome.saved_inputs.get(origin, ()))}
         tensors |= {f"batch.{number}": each for number, each in enumerate(outcome.batch)}
         self._recorder.publish(finding, functools.partial(_serialise, tensors) if tensors else None)
         shown = self._recorder.as_shown(finding)
-        if shown is None or shown.severity != "error":
-            return finding.id
-        if self._options.on_fault == "stop":
-            say(f"probe: stopping at step {fault.step}, as --on-fault stop asks")
-            raise SystemExit(STOP_STATUS)
-        if self._options.on_fault == "pdb":
+        is_error = shown is not None and shown.severity == "error"
+        self._published[finding.id] = (standing, is_error)
+        self._claim(finding.id)
+        self._stop_if_asked(fault, is_error)
+        if is_error and self._options.on_fault == "pdb":
             open_debugger(self._sites, outcome, origin)
         return finding.id
+
+    def attribute(self, verdict: Verdict, finding: str) -> None:
+        """The fault is that finding again, or follows from it."""
+        self.repeat(finding, verdict.fault.step)
+        if self.ranks and finding not in self._published and verdict.explanation:
+            self.ranks.blame.announce(Standing.HARMLESS)
+        self._claim(finding)
+
+    def _claim(self, finding: str) -> None:
+        if self.ranks and finding in self._published:
+            self.ranks.blame.claim(finding, *self._published[finding])
+
+    def _stop_if_asked(self, fault: Fault, is_error: bool) -> None:
+        if is_error and self._options.on_fault == "stop":
+            say(f"probe: stopping at step {fault.step}, as --on-fault stop asks")
+            raise SystemExit(STOP_STATUS)
 
     def _may_replay(self, signature: Hashable) -> bool:
         allowed = FREE_REPLAYS if signature in self._known else REPLAYS_FOR_NEW_FAULTS
@@ -144,9 +191,10 @@ class Investigator:
             return None
         return self._run_replay(request, make_tracker)
 
-    def _run_replay(self, request: Request, make_tracker: MakeTracker = Tracker) -> Outcome:
+    def _run_replay(self, request: Request, make_tracker: MakeTracker = Tracker, ranks: Ranks | None = None) -> Outcome:
         started = time.monotonic()
-        self.replay = Replay(request, self._tape, self._models, self._sites, self._options.on_fault == "pdb")
+        keeps_frames = self._options.on_fault == "pdb"
+        self.replay = Replay(request, self._tape, self._models, self._sites, keeps_frames, ranks)
         try:
             return self.replay.run(self._around.step_seconds(), make_tracker)
         finally:

@@ -21,6 +21,7 @@ from probe_lsp.trace.summary import Summary
 
 SECONDS_FOR_THE_STORE = 10.0
 SECONDS_FOR_THE_LAST_RANK = 5.0
+MOST_TRIES_FOR_THE_RUN = 50
 T = TypeVar("T")
 
 # The store outlives a session, so what an earlier one in this process agreed on must not be taken again.
@@ -47,8 +48,8 @@ def within(seconds: float, action: Callable[[], T]) -> T | None:
     return results[0] if results else None
 
 
-def has_other_ranks() -> bool:
-    return _has_process_group() and not _is_child_of_a_rank and torch.distributed.get_world_size() > 1
+def is_distributed() -> bool:
+    return _has_process_group() and not _is_child_of_a_rank
 
 
 class Job:
@@ -62,7 +63,7 @@ class Job:
 
     def join(self, has_written: bool = False) -> None:
         """Take the run that the job's first rank proposed. A trace that is already begun stays where it is."""
-        if self._has_asked or not has_other_ranks():
+        if self._has_asked or not is_distributed():
             return
         self._has_asked = True
         agreed = within(SECONDS_FOR_THE_STORE, lambda: _agree(f"{self.run.name} {os.urandom(4).hex()}"))
@@ -87,11 +88,20 @@ class Job:
         if self._is_name_known:
             run.symlink_to(self.run.name)
 
+    def make_folder(self) -> None:
+        """The run's own folder is made by the writer, and perhaps on another host: it may be a moment late."""
+        assert self.folder
+        for _ in range(MOST_TRIES_FOR_THE_RUN):
+            if self.folder.parent.is_dir():
+                break
+            time.sleep(0.02)
+        self.folder.mkdir(exist_ok=True)
+
     def is_first_to_say(self, finding: str) -> bool:
         """A fault that is born on many ranks is printed by one."""
         try:
             if self.folder:
-                self.folder.mkdir(exist_ok=True)
+                self.make_folder()
                 (self.folder / f"said-{finding}").touch(exist_ok=False)
         except OSError as error:
             return not isinstance(error, FileExistsError)

@@ -15,9 +15,11 @@ from torch.nn import Module
 
 from probe_lsp.analysis.evidence import Event
 from probe_lsp.capture import ambient
+from probe_lsp.capture.collectives import Exchange
 from probe_lsp.capture.fence import Fence, Refusal
-from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.nests import tensors_in, with_tensors
+from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.sites import Sites, Stop
 from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
 from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker, host_copy
@@ -62,6 +64,11 @@ class Outcome:
     stored_tensors: dict[int, Tensor] = field(default_factory=dict)
     stops: dict[int, Stop] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Whether values from other ranks may have had a part, and the events that are known to be such values.
+    communicates: bool = False
+    has_unseen_write: bool = False
+    received: set[int] = field(default_factory=set)
+    has_borrowed_weights: bool = False
 
 
 class _Finished(BaseException):
@@ -69,9 +76,11 @@ class _Finished(BaseException):
 
 
 class Replay:
-    def __init__(self, request: Request, tape: Tape, models: Models, sites: Sites, keeps_frames: bool) -> None:
+    def __init__(
+        self, request: Request, tape: Tape, models: Models, sites: Sites, keeps_frames: bool, ranks: Ranks | None = None
+    ) -> None:
         self._request, self._tape, self._models, self._sites = request, tape, models, sites
-        self._keeps_frames = keeps_frames
+        self._keeps_frames, self._ranks = keeps_frames, ranks
         self._outcome = Outcome()
         self._fence = Fence()
         self._results: dict[int, dict[int | SideOutput, Tensor]] = {}
@@ -87,6 +96,9 @@ class Replay:
         tracker = self._tracker = make_tracker(self._sites, self._fence, deadline, self._keeps_frames)
         try:
             with self._fence:
+                if self._ranks:
+                    tracker.exchange = Exchange(self._ranks.peers)
+                    self._fence.on_exit(tracker.exchange.end)
                 calls = self._prepare()
                 with suppress(_Finished), tracker:
                     self._run_calls(calls)
@@ -95,6 +107,7 @@ class Replay:
                 outcome.obstacle = "it did not happen again when probe replayed the step"
         except Refusal as refusal:
             outcome.obstacle = f"the step cannot be replayed: {refusal}"
+            outcome.sink = tracker.sent
         except (Exception, SystemExit) as error:
             if self._request.ends_in_error:
                 bad = [index for index, event in enumerate(tracker.events) if event.output.stats.nan]
@@ -103,6 +116,8 @@ class Replay:
                 f"the replay failed with {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             )
         outcome.events, outcome.stops = tracker.events, tracker.stops
+        outcome.communicates, outcome.has_unseen_write = tracker.communicates, tracker.has_unseen_write
+        outcome.received = tracker.received
         outcome.saved_inputs, outcome.stored_tensors = tracker.saved_inputs, tracker.stored_tensors
         # The tracker's frames refer back to this object, which must not keep the tensors until a collection.
         tracker.boundary = None
@@ -146,10 +161,8 @@ class Replay:
         calls = ancestors([*calls, *rewinds], self._must_be_remade)
         if not calls:
             raise Refusal("probe did not see the calls that led to it")
-        for call in calls:
-            if call.root and call.root.sharded_by:
-                raise Refusal(f"the model is sharded by {call.root.sharded_by}, and one rank cannot run it alone")
         self._fence.preserve(self._callable(call) for call in calls)
+        self._borrow_weights([call.root for call in calls if call.root and call.root.sharded_by])
         self._fence.preserve(each.item for call in calls for each in _opaques([call.args, call.kwargs]))
         self._fence.preserve(parameters_of(self._models.optimizers()))
         for name, is_parameter, tensor in self._models.named_tensors():
@@ -162,6 +175,14 @@ class Replay:
                 self._fence.overwrite(target, content)
         self._keep_batch(calls)
         return calls
+
+    def _borrow_weights(self, sharded: list[Root]) -> None:
+        for root in sharded:
+            if not (self._ranks and self._ranks.shards.knows(root.module())):
+                raise Refusal(f"the model is sharded by {root.sharded_by}, and one rank cannot run it alone")
+        if sharded and self._ranks:
+            self._outcome.notes += self._ranks.shards.make_whole([root.module() for root in sharded], self._fence)
+            self._outcome.has_borrowed_weights = True
 
     def _must_be_remade(self, use: Use) -> bool:
         """A finite tensor that is still as the call saw it serves as it is."""

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from probe_lsp.analysis import operators
 from probe_lsp.analysis.evidence import Argument, Event, Kind
 from probe_lsp.analysis.reasons import ROUNDS_TO_ZERO_BELOW
+from probe_lsp.capture import collectives
 from probe_lsp.capture.fence import Fence, Refusal
 from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.sites import Place, Sites, Stop
@@ -28,7 +29,6 @@ from probe_lsp.trace.records import Operand, Phase
 
 MOST_SAVED_BYTES = 32 << 20
 MOST_ROWS = 256
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 # These take only a shape from their first argument.
 _IGNORE_FIRST = frozenset({"copy", "fill", "zero", "full_like", "new_full"}) | operators.UNINITIALISED
 _TAKE_AN_EPSILON = ("add", "clamp", "clamp_min", "maximum")
@@ -72,6 +72,11 @@ class Tracker(internals.DispatchMode):
         self.batch_size: int | None = None
         self.backward_is_ahead = False
         self.made: list[weakref.ref[Tensor]] = []
+        self.exchange: collectives.Exchange | None = None
+        # What is found out about other ranks: the events that came from them, and the last that was sent their way.
+        self.communicates = self.has_unseen_write = False
+        self.received: set[int] = set()
+        self.sent: int | None = None
         self._memories = WeakIdKeyDictionary()
         self._names = WeakIdKeyDictionary()
         self._node_numbers: list[int] = []
@@ -90,16 +95,23 @@ class Tracker(internals.DispatchMode):
         """Give one of the program's own tensors the history of its replayed twin."""
         if (event := self.source_of(twin)) is not None:
             self._memory(tensor).event = event
+        elif measure(tensor).nonfinite:
+            # Something that is not on the tape, such as a collective, has filled it since.
+            self.communicates = self.has_unseen_write = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            raise Refusal("the code computes with distributed tensors, which communicate unseen")
         result = self._run(op, args, kwargs or {})
         self.made += map(weakref.ref, tensors_in(result))
         return result
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         namespace, raw_name = internals.operator_name(op)
-        if namespace in _COLLECTIVES:
-            raise Refusal("the code communicates with other ranks")
+        if namespace in collectives.NAMESPACES:
+            if raw_name in collectives.WAITS:
+                return self._run(torch.ops.aten.clone.default, args[:1], {})
+            return self._communicate(op, args)
         if time.monotonic() > self._deadline:
             raise Refusal("it took longer than its time budget")
         if (op.is_view and raw_name != "lift_fresh") or namespace == "profiler":
@@ -127,6 +139,40 @@ class Tracker(internals.DispatchMode):
             if output.is_floating_point() or output.is_complex():
                 self._follow(op, name, output, given, before, arguments, context, is_derivative)
         return result
+
+    def _communicate(self, op: Any, args: tuple[Any, ...]) -> Any:
+        self.communicates = True
+        collective = collectives.collective_of(op, args)
+        arguments = [self._argument(each) for each in collective.inputs]
+        for argument, tensor in zip(arguments, collective.inputs, strict=True):
+            if argument.operand and argument.operand.stats.nonfinite:
+                argument.source = self._source(tensor, argument.operand)
+                # -Inf is more likely a mask.
+                self.sent = (
+                    argument.source if argument.operand.stats.nan or argument.operand.stats.posinf else self.sent
+                )
+        if self.exchange is None:
+            raise Refusal(collectives.ALONE)
+        self._protect(op, collective.kind, [each for each in collective.outputs if each is not collective.fresh], ())
+        has_bad_part = self.exchange.carry_out(collective)
+        context, _ = self._context(collective.kind, arguments)
+        for output in collective.outputs:
+            memory = self._memory(output)
+            memory.made_here |= output is collective.fresh
+            memory.operands = {}
+            if (operand := self._operand(output)).stats.nonfinite:
+                memory.event = len(self.events)
+                is_received = has_bad_part and all(each.source is None for each in arguments)
+                site = self._sites.site(context.place)
+                self.events.append(
+                    Event(
+                        "call", context.op, operand, site, context.module, self.phase, arguments, is_opaque=is_received
+                    )
+                )
+                self.received |= {memory.event} if is_received else set()
+            elif output.nbytes >= output.untyped_storage().nbytes():
+                memory.event = None
+        return collective.result
 
     def _protect(self, op: Any, name: str, written: list[Tensor], args: tuple[Any, ...]) -> None:
         for target in written:

@@ -10,15 +10,18 @@ from probe_lsp.analysis import operators
 from probe_lsp.analysis.evidence import Fault, Symptom
 from probe_lsp.analysis.origin import Birth
 from probe_lsp.capture.baseline import Baseline
+from probe_lsp.capture.blame import Standing
 from probe_lsp.capture.checks import ForwardCheck, operand_of
 from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.investigator import Investigator, Verdict
 from probe_lsp.capture.loss_scaling import ScalerWatch
 from probe_lsp.capture.models import Models
+from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.recorder import rank_and_world_size
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
 from probe_lsp.capture.tape import Use, ancestors, sources_of
+from probe_lsp.capture.unit_checks import WithLocalGradients
 from probe_lsp.capture.update_triage import UpdateTriage
 
 _INTENDED = (Birth.MASK, Birth.CONSTANT_NAN)
@@ -36,6 +39,10 @@ class Triage:
     @property
     def has_suspect(self) -> bool:
         return self._suspect is not None
+
+    @property
+    def ranks(self) -> Ranks | None:
+        return self._investigator.ranks
 
     def bad_loss(self, check: ForwardCheck, loss: Use) -> bool:
         suspect, self._suspect = self._suspect, None
@@ -65,7 +72,11 @@ class Triage:
         request.seeds, request.loss_scale = check.seeds, check.loss_scale
         if scaler and scaler.first_step_of_streak is not None:
             fault.step = scaler.first_step_of_streak
-        verdict = self._investigator.examine(fault, request)
+        known = None
+        if isinstance(check.norms, WithLocalGradients) and all(map(check.norms.covers, parameters)):
+            unit = check.norms.first_bad_unit()
+            known, fault.module = Standing.RECEIVED if unit is None else Standing.SEEN_HERE, unit or fault.module
+        verdict = self._investigator.examine(fault, request, known=known)
         is_overflow = verdict.explanation and (fault.sink is None or verdict.explanation.is_overflow)
         return self._settle(verdict, check, bool(scaler and is_overflow))
 
@@ -168,6 +179,8 @@ class Triage:
         operand = None if tensor is None else operand_of(tensor)
         operand = operand if operand and operand.stats.nonfinite else None
         module = call.root.name if call and call.root else None
+        if symptom in ("loss", "output") and self.ranks:
+            module = self.ranks.units.first_bad_output() or module
         return Fault(symptom, check.step, rank_and_world_size()[0], operand, name, site=site, module=module)
 
     def _request(self, check: ForwardCheck, targets: list[Use] | None = None) -> Request:
@@ -200,7 +213,7 @@ class Triage:
             # The last fault's gradients, which the program has not cleared.
             finding = self._baseline.cause
         if finding:
-            self._investigator.repeat(finding, check.step)
+            self._investigator.attribute(verdict, finding)
         else:
             finding = self._investigator.publish(verdict)
         self._baseline.blamed_buffers |= dict.fromkeys(self._spoiled_buffers(check), finding or "")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
@@ -246,6 +247,121 @@ def operator_name(op: Any) -> tuple[str, str]:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_in(group: Any) -> int:
+    """How many this rank has begun; 0 with a backend that does not count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def process_groups() -> dict[str, Any]:
+    """This rank's, by the names that all their members know them by."""
+    return {name: group for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items())}
+
+
+def named_arguments(op: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
+
+
+def group_of_collective(arguments: dict[str, Any]) -> Any:
+    if "process_group" in arguments:
+        return _C._distributed_c10d.ProcessGroup.unbox(arguments["process_group"])
+    group = arguments["group_name"]
+    return _C._distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def name_of_reduction(reduction: Any) -> str:
+    return (
+        reduction if isinstance(reduction, str) else torch.distributed.ReduceOp.RedOpType(reduction.op()).name.lower()
+    )
+
+
+def finished_work(result: list[torch.Tensor]) -> Any:
+    """What a collective returns to be waited on."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def data_parallel_wrapper(module: torch.nn.Module) -> torch.nn.parallel.DistributedDataParallel | None:
+    """The one that a call of this module goes through: itself, also if compiled, or the one that is running."""
+    kind = torch.nn.parallel.DistributedDataParallel
+    inner = module._orig_mod if "dynamo_ctx" in module.__dict__ else module
+    return inner if isinstance(inner, kind) else kind._active_ddp_module
+
+
+# The parameters that DistributedDataParallel made equal at the start, and the hooks that replace its averaging.
+replicated_parameters: Callable[[Any], list[torch.Tensor]] = operator.attrgetter("_module_parameters")
+communication_hooks: Callable[[Any], list[tuple[Any, Any]]] = operator.attrgetter("_comm_hooks")
+
+# FSDP2. A unit is a set of parameters that are gathered together.
+
+_FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
+
+
+class Shard(NamedTuple):
+    """This rank's part of a parameter, and where the whole goes in a forward pass."""
+
+    parameter: torch.Tensor
+    dimension: int
+    ranks: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    slots: list[tuple[torch.nn.Module, str]]
+
+
+def _fsdp_states(root: torch.nn.Module) -> list[Any]:
+    state = sys.modules.get(f"{_FULLY_SHARD}._fsdp_state")
+    return list(dict.fromkeys(filter(None, map(state._get_module_fsdp_state, root.modules())))) if state else []
+
+
+def _units_of(state: Any) -> list[Any]:
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+
+
+def fsdp_units(root: torch.nn.Module) -> list[Any]:
+    return [unit for state in _fsdp_states(root) for unit in _units_of(state)]
+
+
+def shards_of(unit: Any) -> list[Shard] | None:
+    """None if gathering them would not give plain tensors, as under tensor parallelism or with float8 weights."""
+    shards = []
+    for each in unit.fsdp_params:
+        if each.is_dtensor or type(each.sharded_param._local_tensor) is not torch.Tensor:
+            return None
+        group, at = getattr(each.mesh_info, "shard_process_group", None), each._module_info
+        ranks = torch.distributed.get_process_group_ranks(group) if group else [torch.distributed.get_rank()]
+        slots = [(at.module, at.param_name), *zip(at.shared_modules, at.shared_param_names, strict=True)]
+        dtype = (each.sharded_param.is_floating_point() and unit.mp_policy.param_dtype) or each.sharded_param.dtype
+        shards.append(Shard(each.sharded_param, each.fsdp_placement.dim, ranks, dtype, each.device, slots))
+    return shards
+
+
+def local_gradients(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Each sharded parameter, with the whole gradient that this rank alone computed for it."""
+    gathered = ((each.sharded_param, getattr(each, "_unsharded_param", None)) for each in unit.fsdp_params)
+    return [(sharded, whole.grad) for sharded, whole in gathered if whole is not None]
+
+
+def idle_fsdp(root: torch.nn.Module, on_exit: Callable[[Callable[[], object]], None]) -> None:
+    """Have FSDP's hooks only cast, as they do for a checkpoint's second forward pass when the weights are there."""
+    common = sys.modules[f"{_FULLY_SHARD}._fsdp_common"]
+    sharding = sys.modules[f"{_FULLY_SHARD}._fsdp_param"]
+
+    def change(owner: Any, name: str, value: Any) -> None:
+        on_exit(functools.partial(setattr, owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    for state in _fsdp_states(root):
+        change(state, "_training_state", common.TrainingState.PRE_BACKWARD)
+        waiting = state._modules_to_run_forward
+        on_exit(functools.partial(waiting.update, set(waiting)))
+        on_exit(waiting.clear)
+        for unit in _units_of(state):
+            change(unit, "_sharded_state", sharding.ShardedState.UNSHARDED)
 
 
 # Tracing and compiling

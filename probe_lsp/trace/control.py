@@ -18,6 +18,10 @@ class Control(msgspec.Struct, frozen=True):
     # How many were ever asked for, so that each process can tell how many it still owes.
     deep_steps: int = 0
     paused: bool = False
+    # Of any kind, so that ranks can tell whether they are answering the same one.
+    requests: int = 0
+    perturbed_steps: int = 0
+    perturb_modes: str = ""
 
 
 def read_control(run: Path) -> Control:
