@@ -16,6 +16,7 @@ COMMANDS = {
     "explain": "say what a rule means, and what to do about it",
     "repro": "write a standalone script that shows a finding",
     "check": "test a kernel, or a run's operators, against a reference",
+    "compare": "find the first line where two runs part",
     "watch": "follow the runs in a dump directory",
     "request": "ask a live run for deep steps, or to pause or resume",
     "ps": "list your training processes",
