@@ -1,0 +1,117 @@
+"""Calls of torch's functions as plain data, from which `probe check` and `probe repro` make them again."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+MOST_DIMENSIONS = 16
+MOST_ITEMS = 256
+MOST_CALLS = 64
+LONGEST_TEXT = 200
+# In the metadata of a finding's safetensors file.
+RECIPE_KEY = "probe.recipe"
+
+Claim = Literal["nonfinite", "imprecise", "nondeterministic"]
+Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+Sizes = Annotated[tuple[Count, ...], Meta(max_length=MOST_DIMENSIONS)]
+
+
+class _Part(msgspec.Struct, array_like=True, frozen=True):
+    pass
+
+
+class _Tagged(msgspec.Struct, array_like=True, frozen=True, tag=str.lower):
+    pass
+
+
+class Given(_Tagged, frozen=True):
+    """One of the inputs."""
+
+    number: Count
+
+
+class Made(_Tagged, frozen=True):
+    """What an earlier call returned, or one item of it."""
+
+    call: Count
+    item: Count | None = None
+
+
+class Named(_Tagged, frozen=True):
+    """A dtype, layout or memory format by its name in `torch`; or `device` for the one in use; or `...`."""
+
+    name: Text
+
+
+class Items(_Tagged, frozen=True):
+    kind: Literal["list", "tuple", "slice", "complex"]
+    items: Annotated[tuple[Value, ...], Meta(max_length=MOST_ITEMS)]
+
+
+Value = None | bool | int | float | Text | Given | Made | Named | Items
+
+
+class Call(_Part, frozen=True):
+    """`function` is a full name, such as `torch.Tensor.add` or `torch.ops.aten.add.Tensor`."""
+
+    function: Text
+    args: Annotated[tuple[Value, ...], Meta(max_length=MOST_ITEMS)]
+    kwargs: Annotated[tuple[tuple[Text, Value], ...], Meta(max_length=MOST_ITEMS)] = ()
+    autocast: Text | None = None
+
+    def values(self) -> Iterator[Value]:
+        """All of its arguments, and all that they hold."""
+        pending = [*self.args, *(value for _, value in self.kwargs)]
+        for value in pending:
+            pending += value.items if isinstance(value, Items) else ()
+            yield value
+
+
+class Input(_Part, frozen=True):
+    dtype: Text
+    shape: Sizes
+    # None if it is contiguous.
+    strides: Sizes | None = None
+    requires_grad: bool = False
+    device: Text = "cpu"
+    # Where a finding's file has its values, and the values that it would have had without rounding.
+    key: Text | None = None
+    exact_key: Text | None = None
+
+
+Inputs = Annotated[tuple[Input, ...], Meta(max_length=MOST_ITEMS)]
+
+
+class Signature(_Tagged, frozen=True):
+    """A record: the exact form of a call that deep steps' graphs have as `op` at `site`."""
+
+    site: int
+    op: str
+    call: Call
+    inputs: Inputs
+
+
+class Recipe(_Part, frozen=True):
+    """How to show a finding's fault again: make the calls, and look at `watched`.
+
+    With `gradients`, which flow into the calls' results, look at the inputs' gradients instead.
+    A call of one of `torch.optim`'s classes stands for a step on its two arguments, a weight and its gradient.
+    """
+
+    claim: Claim
+    inputs: Inputs
+    calls: Annotated[tuple[Call, ...], Meta(max_length=MOST_CALLS)]
+    watched: Given | Made
+    gradients: Annotated[tuple[tuple[Given | Made, Given], ...], Meta(max_length=MOST_ITEMS)] = ()
+    optimizer_state: Annotated[tuple[tuple[Text, Given], ...], Meta(max_length=MOST_ITEMS)] = ()
+    # For an imprecise result, the norm-wise relative error that the run saw.
+    error: float = 0.0
+
+    def as_metadata(self) -> dict[str, str]:
+        return {RECIPE_KEY: base64.b64encode(msgspec.msgpack.encode(self)).decode()}
