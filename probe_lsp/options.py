@@ -21,8 +21,18 @@ class Options(NamedTuple):
     replay: bool = True
     max_size: int = 256_000_000
     share: bool = False
+    # Comma-separated lists, as on the command line. With no modes, only a request perturbs a step.
+    perturb: str = ""
+    perturb_steps: str = "auto"
+    perturb_modules: str = ""
+    perturb_ops: str = ""
+    perturb_backward: bool = False
+    perturb_memory: int = 2_000_000_000
+    fix: str = ""
     # The folder from which to look for `[tool.probe]`.
     project: str = "."
+    # Whether probe came into a process that was already running, whose fellow ranks may have it later or never.
+    attached: bool = False
     # The process that `probe run` became; it alone says so when nothing was watched.
     leader_pid: int = 0
 

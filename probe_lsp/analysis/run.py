@@ -16,12 +16,14 @@ from probe_lsp.source.folders import Folders
 from probe_lsp.source.project import Project
 from probe_lsp.trace import layout
 from probe_lsp.trace.control import read_control
+from probe_lsp.trace.marks import Launcher, Merged, read_mark
 from probe_lsp.trace.reader import Tail
 from probe_lsp.trace.records import Header, Location, Step
 from probe_lsp.trace.snapshots import Snapshots
 from probe_lsp.trace.writer import SECONDS_BETWEEN_INDEXES
 
 State = Literal["starting", "live", "paused", "ended", "died"]
+FINISHED = ("ended", "died")
 # For a process on another host, whose clock and file system may both lag.
 SECONDS_OF_SILENCE_UNTIL_DEAD = 120
 
@@ -51,12 +53,30 @@ class Run:
 
     @property
     def state(self) -> State:
-        if not self.tails:
-            return "starting"
         unfinished = [tail for tail in self.tails.values() if not tail.summary.ended]
-        if not any(map(_is_alive, unfinished)):
-            return "died" if unfinished else "ended"
-        return "paused" if read_control(self.path).paused else "live"
+        if unfinished:
+            if self._is_marked_dead() or not any(map(_is_alive, unfinished)):
+                return "died"
+            return "paused" if read_control(self.path).paused else "live"
+        launcher = read_mark(self.path, Launcher)
+        if launcher is None or launcher.host != socket.gethostname():
+            return "ended" if self.tails else "starting"
+        if not self.tails:
+            return "starting" if is_running(launcher) else "ended"
+        has_trained = any(
+            tail.summary.header and tail.summary.header.pid == launcher.pid for tail in self.tails.values()
+        )
+        return "live" if not has_trained and is_running(launcher) else "ended"
+
+    @property
+    def written(self) -> float:
+        return max(map(layout.last_written, self.tails), default=0.0)
+
+    def _is_marked_dead(self) -> bool:
+        """By the daemon of the host that it ran on, which knows long before any other could."""
+        header = self.header
+        mark = read_mark(self.path, Merged) if header and header.host != socket.gethostname() else None
+        return mark is not None and mark.state == "died" and int(mark.written) == int(self.written)
 
     def settings(self) -> Settings:
         """Of the project that it ran in, else of the one that it lies in, else of the working directory."""
@@ -90,10 +110,10 @@ def _is_alive(tail: Tail) -> bool:
     if header is None or header.host != socket.gethostname():
         return silence < SECONDS_OF_SILENCE_UNTIL_DEAD
     # A container may share the host's name, and not its process ids.
-    return silence < 2 * SECONDS_BETWEEN_INDEXES or _is_running(header)
+    return silence < 2 * SECONDS_BETWEEN_INDEXES or is_running(header)
 
 
-def _is_running(header: Header) -> bool:
+def is_running(header: Header | Launcher) -> bool:
     import psutil
 
     try:

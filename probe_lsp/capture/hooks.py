@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from threading import get_ident
+from threading import Thread, get_ident
 from types import TracebackType
 from typing import Any
 
@@ -18,6 +18,8 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe_lsp.capture.backward_hook import BackwardHook
 from probe_lsp.capture.call_hooks import CallHooks
@@ -32,10 +34,12 @@ from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.options import Options
 
 BATCHES_TO_LEARN_FROM = 4
+_NO_THREAD = 0
 
 
 class Hooks:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, in_optimizer_step: bool = False) -> None:
+        """An optimizer's step that is just ending is left unseen."""
         self.session = Session(options)
         gate = self._gate = Gate(self.session, self._abandon)
         self._functions = Functions(self.session)
@@ -47,11 +51,24 @@ class Hooks:
             self.uninstall()
             raise
         gate.mode = FunctionMode(gate, self._functions)
-        gate.watch_this_thread()
+        if in_optimizer_step:
+            gate.thread_id = _NO_THREAD
+            self._patches.handles.append(register_optimizer_step_post_hook(self._begin_watching))
+        else:
+            gate.watch_this_thread()
 
     @property
     def installed(self) -> bool:
         return self._gate.is_open
+
+    @property
+    def thread(self) -> Thread:
+        return self._gate.thread
+
+    @internals.never_compiled
+    def _begin_watching(self, *_: object) -> None:
+        if not is_dynamo_compiling() and self._gate.is_open and self._gate.thread_id == _NO_THREAD:
+            self._gate.watch_this_thread()
 
     def _install(self, patches: Patches) -> None:
         optimizer_hooks = OptimizerHooks(self._gate)
@@ -72,15 +89,18 @@ class Hooks:
         self._patches.close()
         self._patches.remove_handles()
 
-    def close(self) -> None:
+    def close(self, stepped: Optimizer | None = None, goes_on: bool = False) -> None:
+        """`stepped` has just updated the weights, and has not called its hooks yet."""
         try:
             # A fault that is found only now has no run left to stop.
             with suppress(SystemExit):
+                if stepped:
+                    self._gate.safely(self.session.after_optimizer_step, stepped, sys._getframe(1), None)
                 self._gate.safely(self.session.finish)
         finally:
             self.uninstall()
             self.session.release()
-            self.session.recorder.close()
+            self.session.recorder.close(goes_on)
 
     def _abandon(self) -> None:
         # The registered hooks stay, idle: torch may be walking their list right now.

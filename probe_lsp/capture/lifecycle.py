@@ -7,7 +7,11 @@ import multiprocessing.util
 import os
 import sys
 
+from torch.optim import Optimizer
+
+from probe_lsp.capture.boundary import existing_optimizers, steps_taken_by
 from probe_lsp.capture.hooks import Hooks
+from probe_lsp.capture.letters import Letters
 from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.options import ENVIRONMENT_VARIABLE, Options
 from probe_lsp.settings import load_settings
@@ -18,48 +22,70 @@ _inherited: list[Hooks] = []
 
 
 def is_watching() -> bool:
-    return _hooks is not None and _hooks.installed
+    """Not if probe was only attached: a program that starts probe itself gets the run that it asks for."""
+    return _hooks is not None and _hooks.installed and not _hooks.session.options.attached
 
 
 def start_new_run(directory: str | os.PathLike[str] | None, **chosen: str | int | bool | None) -> str:
     settings = load_settings(os.curdir)
     run = layout.new_run_path(settings.dir if directory is None else directory)
     options = settings.options(run=str(run), project=os.getcwd(), **chosen)
-    if _hooks and _hooks.installed:
+    if _hooks and is_watching():
         return _hooks.session.options.run
-    layout.create_run(run)
-    _start(options).session.models.adopt_existing_optimizers()
+    layout.create_run(run, options.share)
+    _adopt_optimizers(_start(options), None)
     return options.run
+
+
+def _attach(options: Options, stepped: Optimizer | None) -> None:
+    """At a step boundary, which is inside the step of `stepped` if there is such an optimizer."""
+    if _hooks is None:
+        hooks = _start(options, in_optimizer_step=stepped is not None)
+        _adopt_optimizers(hooks, stepped)
+        hooks.session.recorder.start()
 
 
 def start_from_environment() -> None:
     _start(Options.from_json(os.environ[ENVIRONMENT_VARIABLE]))
 
 
-def stop() -> None:
+def stop(stepped: Optimizer | None = None, goes_on: bool = False) -> None:
     global _hooks
     hooks, _hooks = _hooks, None
     if hooks:
-        hooks.close()
+        hooks.close(stepped, goes_on)
 
 
-def _start(options: Options) -> Hooks:
+def _start(options: Options, in_optimizer_step: bool = False) -> Hooks:
     global _hooks
     stop()
-    _hooks = Hooks(options)
+    _hooks = Hooks(options, in_optimizer_step)
+    _hooks.session.recorder.polls.append(letters.look)
     return _hooks
+
+
+def _adopt_optimizers(hooks: Hooks, stepped: Optimizer | None) -> None:
+    models, clock = hooks.session.models, hooks.session.clock
+    count = stepped and steps_taken_by(stepped)
+    for optimizer in existing_optimizers():
+        models.note_optimizer(optimizer)
+        # Those that keep in step share the loop's iterations.
+        if optimizer is stepped or (count and steps_taken_by(optimizer) == count):
+            models.engage(optimizer)
+    if stepped:
+        clock.begin_training()
 
 
 def _restart_in_forked_child() -> None:
     """The parent's trace and its writer thread stay with the parent."""
     global _hooks
+    letters.start_afresh()
     if _hooks and _hooks.installed:
-        parent = _hooks
+        parent, _hooks = _hooks, None
         parent.uninstall()
         # Never freed: it may hold CUDA memory, which a forked child must not touch.
         _inherited.append(parent)
-        _hooks = Hooks(parent.session.options)
-        _hooks.session.models.adopt_optimizers_of(parent.session.models)
+        _start(parent.session.options).session.models.adopt_optimizers_of(parent.session.models)
     else:
         _hooks = None
 
@@ -69,6 +95,7 @@ def _stop_with_this_process(_: object) -> None:
     multiprocessing.util.Finalize(None, stop, exitpriority=0)
 
 
+letters = Letters(lambda: _hooks, _attach, lambda stepped: stop(stepped, goes_on=True))
 for _name, _module in list(sys.modules.items()):
     if _name.startswith(("probe_lsp.capture.", "probe_lsp.numerics.")):
         hide_from_compile(_module)

@@ -23,8 +23,9 @@ from probe_lsp.analysis.reducer import Reducer
 from probe_lsp.analysis.report import merge
 from probe_lsp.analysis.silencing import LinesAt, as_the_project_wants
 from probe_lsp.analysis.text import Printer, printable, wants_colour
+from probe_lsp.capture.job import Job
 from probe_lsp.errors import TraceError
-from probe_lsp.options import Options
+from probe_lsp.options import Options, parse_size
 from probe_lsp.settings import Settings
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
@@ -36,6 +37,7 @@ SECONDS_BETWEEN_WRITES = 0.5
 MOST_QUEUED_RECORDS = 20_000
 MOST_QUEUED_BYTES = 16 << 20
 LONGEST_WAIT_SECONDS = 3.0
+OPEN_SEGMENTS_IN_THE_TOTAL = 4
 
 
 class _WithTensors(NamedTuple):
@@ -61,8 +63,10 @@ class Recorder:
     """Nothing is written, and no thread runs, before `start`: launchers and data loaders leave no trace."""
 
     def __init__(self, options: Options, settings: Settings, lines_at: LinesAt, poll: Callable[[], None]) -> None:
-        """`poll` is called in the background after each write."""
-        self._options, self._settings, self._lines_at, self._poll = options, settings, lines_at, poll
+        self._options, self._settings, self._lines_at = options, settings, lines_at
+        # Called in the background after each write.
+        self.polls = [poll]
+        self.job = Job(options)
         self._directory = os.getcwd()
         self._queue: deque[Record | _WithTensors | threading.Event] = deque()
         self._queued_bytes = 0
@@ -102,25 +106,28 @@ class Recorder:
         """Store and print a finding before going on, since the program may be about to crash."""
         self.start()
         self._queue.append(_WithTensors(finding, serialise_tensors) if serialise_tensors else finding)
-        if not self._drain():
+        if not self.drain():
             self._print(finding)
 
-    def close(self) -> None:
+    def close(self, goes_on: bool = False) -> None:
+        """If training `goes_on`, the other ranks may be waiting for this one, so it does not wait for them."""
         if self._thread is None:
             return
         if self._dropped != Omitted():
             self._queue += (self._dropped, Gap("some steps were checked but not stored, because the disk was too slow"))
         self._queue.append(End(time.time()))
         self._stalled = False
-        if not self._drain():
-            say(f"probe: gave up waiting for {printable(self._options.run)}; the trace is incomplete")
+        if not self.drain():
+            say(f"probe: gave up waiting for {printable(str(self.job.run))}; the trace is incomplete")
             return
         self._thread.join()
-        self._sum_up()
+        if summaries := self.job.to_sum_up(self._summary) if self._writer and not goes_on else [self._summary]:
+            self._sum_up(summaries)
 
     def start(self) -> None:
         if self._thread:
             return
+        self.job.join()
         rank, world_size = rank_and_world_size()
         self._show_ranks = world_size > 1
         versions = {"probe": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
@@ -134,7 +141,8 @@ class Recorder:
         self._thread = threading.Thread(target=self._serve, args=(header,), name="probe-writer", daemon=True)
         self._thread.start()
 
-    def _drain(self) -> bool:
+    def drain(self) -> bool:
+        """Wait a while for all that is queued to be stored, and return whether it was."""
         done = threading.Event()
         self._queue.append(done)
         self._wake.set()
@@ -142,7 +150,7 @@ class Recorder:
         return not self._stalled
 
     def _serve(self, header: Header) -> None:
-        run = Path(self._options.run)
+        run = self.job.run
         self._try_to_write(lambda: self._open(run, header))
         while True:
             self._wake.clear()
@@ -161,13 +169,17 @@ class Recorder:
                 event.set()
             if self._summary.ended and waiting and not self._queue:
                 return
-            self._poll()
+            for poll in self.polls:
+                poll()
             self._wake.wait(SECONDS_BETWEEN_WRITES)
 
     def _open(self, run: Path, header: Header) -> None:
         if not run.is_dir():
-            layout.create_run(run)
-        self._writer = TraceWriter(layout.process_path(run, header.rank, header.pid), self._options.max_size)
+            layout.create_run(run, self._options.share)
+        # The daemon cannot thin the segments that are being written, so those of all ranks must fit in its limit.
+        largest = parse_size(self._settings.max_total_size) // (OPEN_SEGMENTS_IN_THE_TOTAL * header.world_size or 1)
+        process = layout.process_path(run, header.rank, header.pid)
+        self._writer = TraceWriter(process, self._options.max_size, largest)
 
     def _reduce(self, record: Record) -> list[Record]:
         try:
@@ -190,7 +202,7 @@ class Recorder:
             if self._summary.ended and self._writer:
                 self._try_to_write(writer.close)
         for record in records:
-            if isinstance(record, Finding):
+            if isinstance(record, Finding) and self.job.is_first_to_say(record.id):
                 self._print(record)
 
     def _try_to_write(self, write: Callable[[], None]) -> None:
@@ -200,7 +212,7 @@ class Recorder:
             self._writer = None
             cause = error.__cause__ if isinstance(error, TraceError) else error
             reason = getattr(cause, "strerror", None) or repr(cause)
-            say(printable(f"probe: cannot write to {self._options.run} ({reason}); findings will only be printed"))
+            say(printable(f"probe: cannot write to {self.job.run} ({reason}); findings will only be printed"))
 
     def _printer(self) -> Printer:
         with suppress(Exception):
@@ -213,12 +225,13 @@ class Recorder:
             self._printed.add(finding.id)
             say(f"\n{self._printer().finding(shown)}\n")
 
-    def _sum_up(self) -> None:
-        report, printer = merge([self._summary]).showing(self.as_shown), self._printer()
-        rank = f" rank {self._summary.header.rank}" if self._show_ranks and self._summary.header else ""
+    def _sum_up(self, summaries: list[Summary]) -> None:
+        report, printer = merge(summaries).showing(self.as_shown), self._printer()
+        header = summaries[0].header
+        rank = f" rank {header.rank}" if self._show_ranks and header and len(summaries) == 1 else ""
         lines = [f"probe{rank}: {printer.totals(report)}", *(f"  {printer.headline(each)}" for each in report.findings)]
         if report.findings and self._writer:
-            lines.append(f"  details: probe report {printable(_shell_word(self._options.run, self._directory))}")
+            lines.append(f"  details: probe report {printable(_shell_word(str(self.job.run), self._directory))}")
         say("\n".join(lines))
 
 

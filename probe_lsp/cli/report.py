@@ -19,7 +19,11 @@ THRESHOLD_FAILED = 2
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_path(parser)
     parser.add_argument("--format", choices=("text", "json", "sarif"), default="text")
-    parser.add_argument("--fail-on", choices=("error", "warning"), help="exit with 2 on a finding this severe or worse")
+    add_fail_on(parser, "exit with 2 on a finding this severe or worse")
+
+
+def add_fail_on(parser: ArgumentParser, help: str) -> None:
+    parser.add_argument("--fail-on", choices=("error", "warning"), help=help)
 
 
 def main(args: Namespace) -> int:
@@ -31,8 +35,11 @@ def main(args: Namespace) -> int:
         from probe_lsp.cli.sarif import as_sarif
 
         print(json.dumps((as_json if args.format == "json" else as_sarif)(result), indent=2, allow_nan=False))
-    failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
-    return THRESHOLD_FAILED if any(finding.severity in failing for finding in result.findings) else 0
+    return THRESHOLD_FAILED if args.fail_on and fails(result.findings, args.fail_on) else 0
+
+
+def fails(findings: list[Finding], threshold: str) -> bool:
+    return any(SEVERITIES.index(finding.severity) <= SEVERITIES.index(threshold) for finding in findings)
 
 
 def as_json(result: Report) -> dict[str, Any]:
@@ -44,11 +51,11 @@ def as_json(result: Report) -> dict[str, Any]:
             "ended": result.ended,
             "ignored": result.ignored,
         },
-        "findings": [_finding_as_json(finding) for finding in result.findings],
+        "findings": [finding_as_json(finding) for finding in result.findings],
     }
 
 
-def _finding_as_json(finding: Finding) -> dict[str, Any]:
+def finding_as_json(finding: Finding) -> dict[str, Any]:
     place = finding.location
     return {
         "id": finding.id,
@@ -64,12 +71,12 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
         "exact": finding.exact,
         "rows": finding.rows,
         "inputs": [
-            {"dtype": each.dtype, "shape": each.shape, **{k: _strict(v) for k, v in each.stats._asdict().items()}}
+            {"dtype": each.dtype, "shape": each.shape, **{k: strict(v) for k, v in each.stats._asdict().items()}}
             for each in finding.inputs
         ],
         "tensors": finding.tensors,
     }
 
 
-def _strict(number: float) -> float | str:
+def strict(number: float) -> float | str:
     return number if number - number == 0 else str(number)

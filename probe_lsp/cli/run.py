@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+import socket
 import sys
+import time
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,8 @@ from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.options import DEEP_CHOICES, ENVIRONMENT_VARIABLE, ON_FAULT_CHOICES, Options
 from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
+from probe_lsp.trace.framing import storable
+from probe_lsp.trace.marks import Launcher, write_mark
 
 BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
 
@@ -42,15 +46,51 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="never run the program's code again to locate a fault",
     )
     parser.add_argument("--max-size", metavar="SIZE", help="limit on each process's trace (default: 256MB)")
+    _add_perturbation(parser)
     parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
     parser.add_argument("program", nargs=REMAINDER, help=SUPPRESS)
 
 
+def _add_perturbation(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("finding lost precision")
+    group.add_argument(
+        "--perturb",
+        nargs="?",
+        const="shadow",
+        metavar="=MODES",
+        help="run steps again on the side: shadow (the default), add_noise, bit_noise, change_value, "
+        "improve_precision, no_change, to_cpu, layout, all or off",
+    )
+    group.add_argument(
+        "--perturb-steps", metavar="STEPS", help="auto (the default), all, or a list like 0,10-20,100-/50"
+    )
+    group.add_argument("--perturb-modules", metavar="PATTERNS", help="only in these modules, by path or class")
+    group.add_argument("--perturb-ops", metavar="PATTERNS", help="only these operators")
+    group.add_argument("--perturb-backward", action="store_true", default=None, help="the backward pass too")
+    group.add_argument("--perturb-memory", metavar="SIZE", help="limit on the copies that it makes (default: 2GB)")
+    group.add_argument(
+        "--fix",
+        metavar="PATTERN",
+        help="CHANGE the training: compute an operator, a module or FILE:LINES in float64, or with @cpu on the CPU",
+    )
+    parse = parser.parse_known_args
+
+    def parse_with_bare_perturb(words: list[str], namespace: Namespace | None = None) -> tuple[Namespace, list[str]]:
+        """argparse would take the script in `--perturb train.py` for the modes. The program's own words stay."""
+        args, unknown = parse([f"{word}=shadow" if word == "--perturb" else word for word in words], namespace)
+        start = len(words) - len(args.program)
+        args.program = words[start:]
+        if args.module:
+            args.module = words[start - len(args.module) : start]
+        return args, unknown
+
+    parser.parse_known_args = parse_with_bare_perturb  # type: ignore[assignment, method-assign]
+
+
 def main(args: Namespace) -> NoReturn:
     settings = load_settings(os.curdir)
-    options = settings.options(
-        deep=args.deep, on_fault=args.on_fault, replay=args.replay, max_size=args.max_size, project=os.getcwd()
-    )
+    chosen = {name: value for name, value in vars(args).items() if name in Options._fields}
+    options = settings.options(**chosen, project=os.getcwd())
     program = args.program if args.module is None else ["-m", *args.module, *args.program]
     run(program, settings.dir if args.dir is None else args.dir, options)
 
@@ -59,8 +99,9 @@ def run(program: list[str], dump_directory: str, options: Options) -> NoReturn:
     command = _command(program)
     run_path = layout.new_run_path(dump_directory)
     # The program matters more than its trace; the hook says so when it cannot write either.
-    with suppress(TraceError):
-        layout.create_run(run_path)
+    with suppress(TraceError, OSError):
+        layout.create_run(run_path, options.share)
+        write_mark(run_path, Launcher(os.getpid(), storable(socket.gethostname()), time.time()))
     os.environ[ENVIRONMENT_VARIABLE] = options._replace(run=str(run_path), leader_pid=os.getpid()).to_json()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_DIRECTORY), os.environ.get("PYTHONPATH")]))
     # Python ignores these two at start-up, and exec would pass that on to a program that does not expect it.

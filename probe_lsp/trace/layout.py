@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import errno
+import itertools
 import os
 import re
 import stat
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,18 +50,33 @@ def new_run_path(dump_directory: str | os.PathLike[str]) -> Path:
     return Path(dump_directory).expanduser().absolute() / f"{stamp}-{microseconds:06d}-{os.urandom(2).hex()}"
 
 
-def create_run(run: Path) -> None:
-    try:
-        run.parent.mkdir(parents=True, exist_ok=True)
-        run.mkdir(PRIVATE_DIRECTORY)
+def create_run(run: Path, share: bool = False) -> None:
+    """A shared run gets the permissions that the umask, or the dump directory's default ACL, gives any folder."""
+    with _writing_to(run.parent):
+        run.mkdir(0o777 if share else PRIVATE_DIRECTORY, exist_ok=True)
         # In the run and not above it: the dump directory may be one that holds the user's own files.
-        (run / ".gitignore").write_text("*\n")
+        replace_file(run / ".gitignore", b"*\n")
+
+
+def check_writable(dump_directory: Path) -> None:
+    with _writing_to(dump_directory):
+        if not os.access(dump_directory, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+@contextmanager
+def _writing_to(dump_directory: Path) -> Iterator[None]:
+    try:
+        dump_directory.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
-        raise TraceError(f"cannot write traces to {run.parent}: {error.strerror}") from error
+        raise TraceError(f"cannot write traces to {dump_directory}: {error.strerror}") from error
 
 
 def process_path(run: Path, rank: int, pid: int) -> Path:
-    return run / f"rank{rank}-{pid}"
+    """A fresh one: a pid comes again after an exec, a second attach, or a restart in a container."""
+    names = (f"rank{rank}-{pid}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+    return next(run / name for name in names if not os.path.lexists(run / name))
 
 
 def segment_path(process: Path, number: int) -> Path:
@@ -75,7 +94,8 @@ def processes(run: Path) -> list[Path]:
 def runs(dump_directory: Path) -> list[Path]:
     """Oldest first."""
     named = (dump_directory / name for name in sorted(_names_in(dump_directory)) if is_run_name(name))
-    return [path for path in named if path.is_dir()]
+    # A rank that joins another's run leaves a link under the name that it had given out.
+    return [path for path in named if path.is_dir() and not (path.is_symlink() and is_run_name(os.readlink(path)))]
 
 
 def last_written(process: Path) -> float:
@@ -91,6 +111,10 @@ def _names_in(folder: Path) -> list[str]:
         return []
 
 
+def is_run(path: Path) -> bool:
+    return path.is_dir() and (is_run_name(path.resolve().name) or bool(processes(path)))
+
+
 def find_run(path: Path) -> Path:
     """The run that `path` means: itself, or the newest run in it."""
     if not path.is_dir():
@@ -98,7 +122,7 @@ def find_run(path: Path) -> Path:
         raise TraceError(f"{path} {cause}: give a run or a dump directory, or make one with `probe run train.py`")
     if found := runs(path):
         return found[-1]
-    if is_run_name(path.resolve().name) or processes(path):
+    if is_run(path):
         return path
     raise TraceError(f"{path} holds no run: make one with `probe run train.py`")
 

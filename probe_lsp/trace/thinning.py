@@ -13,8 +13,8 @@ STEPS_KEPT_AROUND_A_FINDING = 16
 KEEP_ONE_IN = 4
 
 
-def thin(records: list[Record], findings: Collection[Finding]) -> list[Record]:
-    """Keep a quarter of the routine steps; repeated often enough, none. The summary of the records is unchanged."""
+def thin(records: list[Record], findings: Collection[Finding], keep_one_in: int = KEEP_ONE_IN) -> list[Record]:
+    """Keep a share of the routine steps; repeated often enough, none. The summary of the records is unchanged."""
     marks = sorted(finding.step for finding in findings)
     seen = {Step: 0, Deep: 0}
     kept: list[Record] = []
@@ -23,7 +23,7 @@ def thin(records: list[Record], findings: Collection[Finding]) -> list[Record]:
         if isinstance(record, Step | Deep):
             if not _is_near(record.number if isinstance(record, Step) else record.step, marks):
                 seen[type(record)] += 1
-                if seen[type(record)] % KEEP_ONE_IN:
+                if seen[type(record)] % keep_one_in:
                     dropped.append(record)
                     continue
         elif isinstance(record, Omitted):

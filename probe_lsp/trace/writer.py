@@ -18,22 +18,26 @@ SHARE_FOR_TENSORS = 0.25
 SECONDS_BETWEEN_INDEXES = 5.0
 
 
+def write_index(process: Path, summary: Summary) -> None:
+    layout.replace_file(process / layout.INDEX, PREAMBLE + frame(summary))
+
+
 class TraceWriter:
     """Blocks on the disk and raises OSError, so the training thread never calls it."""
 
-    def __init__(self, process: Path, max_size: int) -> None:
-        process.mkdir(layout.PRIVATE_DIRECTORY, exist_ok=True)
+    def __init__(self, process: Path, max_size: int, largest_segment: int = LARGEST_SEGMENT) -> None:
+        # The run's folder decides who can get in here.
+        process.mkdir(exist_ok=True)
         self.process = process
         self._summary = Summary()
         self._max_size = max_size
-        self._segment_size = min(max_size // SEGMENTS_IN_THE_LIMIT, LARGEST_SEGMENT)
+        self._segment_size = min(max_size // SEGMENTS_IN_THE_LIMIT, largest_segment, LARGEST_SEGMENT)
         self._tensor_bytes = 0
         self._finished_sizes: dict[int, int] = {}
         self._times_thinned: dict[int, int] = {}
         self._graph: Graph | None = None
         self._indexed_at = time.monotonic()
-        # A process that replaced itself with exec keeps its pid, and so its directory.
-        self._open_segment(max(layout.segment_numbers(process), default=-1) + 1)
+        self._open_segment(0)
 
     def append(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -73,7 +77,7 @@ class TraceWriter:
         self._summary.add(record)
 
     def _write_index(self) -> None:
-        layout.replace_file(self.process / layout.INDEX, PREAMBLE + frame(self._summary))
+        write_index(self.process, self._summary)
         self._indexed_at = time.monotonic()
 
     def _roll_over(self) -> None:

@@ -1,0 +1,50 @@
+"""The files about a run as a whole: who launched it, and the daemon's merged index."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from probe_lsp.errors import TraceError
+from probe_lsp.trace import layout
+from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.records import Finding
+
+
+class Launcher(msgspec.Struct, frozen=True):
+    """The process that `probe run` became. More workers may come as long as it lives."""
+
+    pid: int
+    host: str
+    started: float
+
+
+class Merged(msgspec.Struct, frozen=True):
+    """All processes together, with the findings that the project silences too."""
+
+    state: str
+    # When a process last wrote its index. After a later write, `state` no longer holds.
+    written: float
+    processes: int
+    steps: int
+    deep_steps: int
+    gaps: list[str]
+    findings: list[Finding]
+
+
+Mark = TypeVar("Mark", Launcher, Merged)
+FILES = {Launcher: "launcher.msgpack", Merged: "merged.msgpack"}
+
+
+def read_mark(run: Path, kind: type[Mark]) -> Mark | None:
+    with suppress(OSError, TraceError):
+        if layout.stamp_of(run / FILES[kind]):
+            return next(iter(FrameReader[Mark](run / FILES[kind], kind)), None)
+    return None
+
+
+def write_mark(run: Path, mark: Launcher | Merged) -> None:
+    layout.replace_file(run / FILES[type(mark)], PREAMBLE + frame(mark))
