@@ -24,7 +24,7 @@ export async function offerDaemon(server: Server, context: vscode.ExtensionConte
   const status = await cli.output("daemon", "status", "--format", "json", folder).catch(() => null);
   if (status === null || JSON.parse(status).running) return;
   const answer = await vscode.window.showInformationMessage(
-    "probe's daemon can watch this project's training however you start it.",
+    "probe's daemon can watch this project's training however you start it, and keep its traces within a size limit.",
     START,
     NEVER,
   );

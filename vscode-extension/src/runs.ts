@@ -4,7 +4,7 @@ import * as path from "node:path";
 import * as vscode from "vscode";
 import { type Run, runsRequest } from "./protocol";
 import type { Server } from "./server";
-import { describeFindings, describeStart, joined, literal, STATE_ICONS } from "./text";
+import { describeFindings, describeStart, joined, literal, programName, STATE_ICONS } from "./text";
 
 export async function runFile(server: Server, uri?: vscode.Uri): Promise<void> {
   const cli = await server.cli();
@@ -33,7 +33,7 @@ async function runChoices(server: Server): Promise<(vscode.QuickPickItem & { pat
   return [
     { label: "Follow the newest run", iconPath: new vscode.ThemeIcon("sync"), path: null },
     ...runs.map((run) => ({
-      label: literal(run.program),
+      label: literal(programName(run)),
       iconPath: new vscode.ThemeIcon(run.pinned ? "pinned" : STATE_ICONS[run.state]),
       description: joined([describeStart(run), run.state, describeFindings(run)]),
       detail: literal(vscode.workspace.asRelativePath(run.path)),

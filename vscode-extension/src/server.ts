@@ -122,7 +122,7 @@ function createClient(executable: string, log: vscode.LogOutputChannel): Languag
     { command: executable, args: ["lsp"] },
     {
       documentSelector: ["file", "vscode-notebook-cell"].map((scheme) => ({ scheme, language: "python" })),
-      initializationOptions: () => ({ probe: vscode.workspace.getConfiguration("probe") }),
+      initializationOptions: () => vscode.workspace.getConfiguration("probe"),
       synchronize: { configurationSection: "probe" },
       outputChannel: log,
       revealOutputChannelOn: RevealOutputChannelOn.Never,

@@ -3,7 +3,7 @@
 import * as vscode from "vscode";
 import type { Run } from "./protocol";
 import type { Server } from "./server";
-import { counted, describeFindings, describeStart, joined, literal, STATE_ICONS } from "./text";
+import { counted, describeFindings, describeStart, joined, literal, programName, STATE_ICONS } from "./text";
 
 const PROGRAM_WIDTH = 30;
 
@@ -25,7 +25,8 @@ export function showStatus(server: Server): vscode.Disposable {
 }
 
 function summary(run: Run): string {
-  const program = run.program.length > PROGRAM_WIDTH ? `${run.program.slice(0, PROGRAM_WIDTH - 1)}…` : run.program;
+  const name = programName(run);
+  const program = name.length > PROGRAM_WIDTH ? `${name.slice(0, PROGRAM_WIDTH - 1)}…` : name;
   return joined([
     `$(${STATE_ICONS[run.state]}) ${literal(program)}${run.pinned ? " $(pinned)" : ""}`,
     run.step === null ? run.state : `${run.state} at step ${run.step}`,

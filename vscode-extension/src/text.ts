@@ -1,5 +1,6 @@
 /** Wording that several parts of the window share. */
 
+import * as path from "node:path";
 import type { Run, RunState } from "./protocol";
 
 const WORD_JOINER = "\u2060";
@@ -8,7 +9,7 @@ export const STATE_ICONS: Record<RunState, string> = {
   starting: "watch",
   live: "pulse",
   paused: "debug-pause",
-  ended: "primitive-square",
+  ended: "history",
   died: "debug-disconnect",
 };
 
@@ -27,6 +28,11 @@ export function counted(count: number, noun: string, plural = `${noun}s`): strin
 /** Joins the parts that are present. */
 export function joined(parts: (string | false | null)[], separator = " · "): string {
   return parts.filter(Boolean).join(separator);
+}
+
+/** The trace may come from any system, and Windows paths take both kinds of slash. */
+export function programName(run: Run): string {
+  return path.win32.basename(run.program) || run.name;
 }
 
 export function describeFindings(run: Run): string {

@@ -14,7 +14,7 @@ import {
   type Severity,
 } from "./protocol";
 import type { Server } from "./server";
-import { counted, describeFindings, describeStart, joined, STATE_ICONS } from "./text";
+import { counted, describeFindings, describeStart, joined, programName, STATE_ICONS } from "./text";
 
 const { Collapsed, Expanded, None } = vscode.TreeItemCollapsibleState;
 
@@ -59,8 +59,8 @@ function findingItem(finding: Finding, run: Run | null): vscode.TreeItem {
   ]);
   return {
     id: finding.id,
-    label: finding.title,
-    description: joined([finding.stale && "edited since", finding.location && place(finding.location), when]),
+    label: finding.location ? place(finding.location) : finding.rule,
+    description: joined([finding.stale && "edited since", finding.title, when]),
     tooltip: joined([joined([finding.rule, when]), finding.message], "\n"),
     iconPath: finding.stale ? new vscode.ThemeIcon("edit") : severityIcon(finding.severity),
     collapsibleState: finding.related.length > 0 ? Collapsed : None,
@@ -93,7 +93,7 @@ function runItem(run: Run): vscode.TreeItem {
   const worst = run.errors > 0 ? "error" : run.warnings > 0 ? "warning" : null;
   return {
     id: run.path,
-    label: run.program,
+    label: programName(run),
     description: joined([run.pinned ? "pinned" : run.shown && "shown", describeStart(run), describeFindings(run)]),
     tooltip: joined([run.program, joined([run.state, describeFindings(run)]), run.path], "\n"),
     iconPath: new vscode.ThemeIcon(STATE_ICONS[run.state], worst ? severityColor(worst) : undefined),
