@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.analysis.operators import canonical
-from probe_lsp.trace.reader import Cursor, is_damage
+from probe_lsp.analysis.streams import cursor_of
+from probe_lsp.trace.reader import is_damage
 from probe_lsp.trace.records import Deep, Gap, Graph, GraphNode, Location, Model, Parameters, Record, Site
 from probe_lsp.trace.stats import COLUMNS, UNMEASURED, Packed, Stats
 
@@ -77,7 +78,7 @@ class History:
         self.damage: list[str] = []
         # It grows with everything that there is to show.
         self.revision = 0
-        self._cursor = Cursor(process)
+        self._cursor = cursor_of(process)
         self._unread: Iterator[Record] | None = None
         self.sites: dict[int, Site] = {}
         self._layout: Layout | None = None

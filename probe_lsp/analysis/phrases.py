@@ -12,20 +12,24 @@ def number(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"
 
 
-def plural(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+def count(value: float) -> str:
+    """An imported dump tells only that there were some."""
+    return "some" if 0 < value < 1 else f"{value:,.0f}"
+
+
+def plural(amount: float, noun: str) -> str:
+    return f"{count(amount)} {noun}{'' if amount == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def bad_values(tensor: Operand, of_total: bool = True) -> str:
     """Such as "17 NaN of 4,096", or only "NaN" for a scalar."""
     stats = tensor.stats
-    kinds = [
-        (count, name) for count, name in ((stats.nan, "NaN"), (stats.posinf, "Inf"), (stats.neginf, "-Inf")) if count
-    ]
+    kinds = [(each, name) for each, name in ((stats.nan, "NaN"), (stats.posinf, "Inf"), (stats.neginf, "-Inf")) if each]
     total = math.prod(tensor.shape) * (2 if "complex" in tensor.dtype else 1)
     if total == 1 and kinds:
         return kinds[0][1]
-    return " and ".join(f"{count:,.0f} {name}" for count, name in kinds) + (f" of {total:,}" if of_total else "")
+    is_counted = all(each >= 1 for each, _ in kinds)
+    return " and ".join(f"{count(each)} {name}" for each, name in kinds) + f" of {total:,}" * (of_total and is_counted)
 
 
 def describe(tensor: Operand) -> str:

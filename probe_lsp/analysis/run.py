@@ -11,6 +11,7 @@ from typing import Literal
 
 from probe_lsp.analysis.report import Report, merge
 from probe_lsp.analysis.silencing import as_the_project_wants
+from probe_lsp.analysis.streams import processes_of, tail_of
 from probe_lsp.settings import Settings, load_settings
 from probe_lsp.source.folders import Folders
 from probe_lsp.source.project import Project
@@ -38,7 +39,7 @@ class Run:
     def refresh(self) -> bool:
         """Read what is new, and return whether there was any. Raises TraceError for a newer format."""
         known = self.tails
-        self.tails = {process: known.get(process) or Tail(process) for process in layout.processes(self.path)}
+        self.tails = {process: known.get(process) or tail_of(process) for process in processes_of(self.path)}
         changes = [tail.refresh() for tail in self.tails.values()]
         return any(changes) or known.keys() != self.tails.keys()
 

@@ -6,8 +6,8 @@ import os
 from argparse import ArgumentParser
 from pathlib import Path
 
+from probe_lsp.analysis.streams import find_run
 from probe_lsp.settings import load_settings
-from probe_lsp.trace import layout
 
 
 def add_run_path(parser: ArgumentParser) -> None:
@@ -15,4 +15,4 @@ def add_run_path(parser: ArgumentParser) -> None:
 
 
 def chosen_run(path: str | None) -> Path:
-    return layout.find_run(Path(path or load_settings(os.curdir).dir))
+    return find_run(Path(path or load_settings(os.curdir).dir))

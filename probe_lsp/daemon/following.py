@@ -11,6 +11,7 @@ from pathlib import Path
 
 from probe_lsp.analysis.report import Report
 from probe_lsp.analysis.run import FINISHED, Run
+from probe_lsp.analysis.streams import cursor_of, runs_at
 from probe_lsp.daemon.watcher import Watcher
 from probe_lsp.errors import ProbeError
 from probe_lsp.trace import layout
@@ -68,7 +69,7 @@ class Followed:
         if process and (self._cursor is None or self._cursor.process != process):
             segment = max(layout.segment_numbers(process), default=0)
             stamp = layout.stamp_of(layout.segment_path(process, segment))
-            self._cursor = Cursor(process, segment, max(0, (stamp.size if stamp else 0) - BYTES_OF_HISTORY), (Step,))
+            self._cursor = cursor_of(process, segment, max(0, (stamp.size if stamp else 0) - BYTES_OF_HISTORY), (Step,))
             self.steps.clear()
         self.steps.extend(record for record in self._cursor or () if isinstance(record, Step))
 
@@ -82,10 +83,10 @@ def follow(directory: Path) -> Generator[list[Followed]]:
         while True:
             watcher.watch({directory: True})
             changed = {changes.get() for _ in range(changes.qsize())}
-            touched = {folder for path in changed if path for folder in (path, *path.parents[:2])}
+            touched = {folder for path in changed if path for folder in (path, *path.parents[:3])}
             paths = []
             with suppress(OSError):
-                paths = layout.runs(directory) or ([directory] if layout.is_run(directory) else [])
+                paths = runs_at(directory)
             for path in paths:
                 each = followed.setdefault(path, Followed(path))
                 if each.state not in FINISHED or each.report is None or path in touched or None in changed:

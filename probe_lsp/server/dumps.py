@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from probe_lsp.analysis.streams import runs_at, start_order
 from probe_lsp.errors import OptionError
 from probe_lsp.settings import DEFAULT_DUMP_DIRECTORY, load_settings
 from probe_lsp.source.folders import Folders
-from probe_lsp.trace import layout
 
 
 class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
@@ -40,9 +40,9 @@ def dump_directories(folders: Folders, settings: EditorSettings) -> list[Path]:
 
 def runs_in(directories: list[Path]) -> list[Path]:
     """Newest first."""
-    runs = [each for each in directories if layout.is_run_name(each.name) and os.path.isdir(each)]
+    runs: set[Path] = set()
     for directory in directories:
         # Another user's, perhaps.
         with suppress(OSError):
-            runs += layout.runs(directory)
-    return sorted(set(runs), key=lambda run: run.name, reverse=True)
+            runs.update(runs_at(directory))
+    return sorted(runs, key=start_order, reverse=True)

@@ -8,7 +8,7 @@ from lsprotocol import types
 
 from probe_lsp.analysis.digest import digest
 from probe_lsp.analysis.history import Frame, Result
-from probe_lsp.analysis.phrases import number
+from probe_lsp.analysis.phrases import count, number
 from probe_lsp.analysis.text import printable
 from probe_lsp.server.shown import Shown
 from probe_lsp.source.edits import Point
@@ -39,7 +39,7 @@ def _label(results: list[Result]) -> str:
         parts.append(f"= {number(stats.min)}")
     elif not math.isnan(stats.min):
         parts.append(f"{number(stats.min)}…{number(stats.max)}")
-    parts += [f"{count:,.0f} {name}" for count, name in ((stats.nan, "NaN"), (stats.inf, "Inf")) if count > 0]
+    parts += [f"{count(bad)} {name}" for bad, name in ((stats.nan, "NaN"), (stats.inf, "Inf")) if bad > 0]
     if len(results) > 1:
         parts.append(f"({len(results)} calls)")
     return printable(" ".join(parts))[:LONGEST_LABEL]

@@ -9,7 +9,7 @@ from lsprotocol import types
 
 from probe_lsp.analysis.digest import NOT_FINITE, Digest, bits_of_headroom, digest, sparkline
 from probe_lsp.analysis.history import Frame, History
-from probe_lsp.analysis.phrases import number, plural
+from probe_lsp.analysis.phrases import count, number, plural
 from probe_lsp.analysis.reasons import LARGEST
 from probe_lsp.analysis.text import printable
 from probe_lsp.server.shown import Shown
@@ -47,19 +47,23 @@ def _markdown(history: History, frame: Frame, place: Location) -> str:
     context = [f"step {frame.deep.step}", *([plural(len(results), "call")] if len(results) > 1 else [])]
     if modules:
         context.append(f"in {code(modules[0])}" + (f" and {len(modules) - 1} more" if len(modules) > 1 else ""))
-    table = ["| | min | max | mean | norm | zeros | NaN | Inf |", "|:--|--:|--:|--:|--:|--:|--:|--:|"]
-    table += _table_row("value", whole.value, whole.elements) + _table_row("gradient", whole.gradient, whole.elements)
     title = f"**probe** {code(results[-1].op or '?')} → {code(whole.kind)} · {', '.join(context)}"
-    paragraphs = [title, "\n".join(table) if len(table) > 2 else "", _courses(history, place), _headroom(whole)]
-    return "\n\n".join(filter(None, paragraphs))
+    return "\n\n".join(filter(None, [title, _table(whole), _courses(history, place), _headroom(whole)]))
 
 
-def _table_row(name: str, stats: Stats, elements: int) -> list[str]:
-    if math.isnan(stats.nan):
-        return []
-    cells = ["" if math.isnan(each) else number(each) for each in stats[:4]]
-    cells += [f"{number(100 * stats.zero / max(elements, 1))}%", f"{stats.nan:,.0f}", f"{stats.inf:,.0f}"]
-    return [f"| {name} | {' | '.join(cells)} |"]
+def _table(whole: Digest) -> str:
+    """In a code block, since few editors draw Markdown's tables."""
+    measured = {"value": whole.value, "gradient": whole.gradient}
+    rows = [[name, *_cells(stats, whole.elements)] for name, stats in measured.items() if not math.isnan(stats.nan)]
+    columns = zip(["", "min", "max", "mean", "norm", "zeros", "NaN", "Inf"], *rows, strict=True)
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns if any(column[1:])]
+    return "\n".join(["```text", *map("  ".join, zip(*padded, strict=True)), "```"]) if rows else ""
+
+
+def _cells(stats: Stats, elements: int) -> list[str]:
+    zeros = f"{number(100 * stats.zero / max(elements, 1))}%" if stats.zero >= 1 else count(stats.zero)
+    counts = [zeros if stats.zero else "", *(count(each) if each else "" for each in (stats.nan, stats.inf))]
+    return ["" if math.isnan(each) else number(each) for each in stats[:4]] + counts
 
 
 def _courses(history: History, place: Location) -> str:

@@ -62,7 +62,7 @@ class Publisher:
         findings = [(each.id, each.severity) for each in shown.report.findings] if shown else []
         state = shown and shown.run.state
         in_text = (shown, history and history.revision, findings, state, follower.settings)
-        in_views = (in_text, self._diagnostics, follower.runs, follower.pinned)
+        in_views = (in_text, self._diagnostics, follower.runs, follower.pinned, shown and shown.report.gaps)
         if in_text != self._in_text:
             self._ask_for_new_hints()
         self._revision += in_views != self._in_views

@@ -12,7 +12,7 @@ from probe_lsp.analysis.run import Run
 from probe_lsp.errors import OptionError
 from probe_lsp.server.documents import Documents, EditedProject
 from probe_lsp.settings import Settings
-from probe_lsp.source.edits import Span, span_of
+from probe_lsp.source.edits import Span
 from probe_lsp.source.folders import Folders
 from probe_lsp.source.project import Text
 from probe_lsp.trace.records import Location
@@ -52,16 +52,10 @@ class Shown:
     def module_tree(self) -> ModuleTree | None:
         return ModuleTree(self.history, self.run.last_step, self.report.findings) if self.history else None
 
-    def is_from(self, file: str, text: Text) -> bool:
-        snapshot = self.run.snapshot_of(file)
-        found = self.project.text_for(file, snapshot) if snapshot else None
-        return found is not None and found.name == text.name
-
     def traced_expressions(self, text: Text) -> Iterator[tuple[Location, Span]]:
         """Those in a document that are still as they ran."""
-        for file, places in self.history.places.items() if self.history else ():
-            if self.is_from(file, text) and (edits := self.project.edits(file, text)):
-                for place in places:
-                    span, is_intact = edits.follow(span_of(place))
-                    if is_intact:
-                        yield place, span
+        for places in self.history.places.values() if self.history else ():
+            spot = self.project.spot(next(iter(places)))
+            if spot and spot.text.name == text.name:
+                followed = ((place, self.project.follow(place, text)) for place in places)
+                yield from ((place, span) for place, (span, is_intact) in followed if is_intact)

@@ -33,6 +33,7 @@ def describe_run(path: Path, run: Run | None, report: Report, follower: Follower
         "step": last_step.number if last_step else report.steps - 1 if report.steps else None,
         "processes": report.processes,
         **dict(zip(("errors", "warnings", "notes"), counts, strict=True)),
+        "gaps": list(map(printable, report.gaps)) if report.processes else [],
         "shown": path == follower.wanted,
         "pinned": path == follower.pinned,
     }

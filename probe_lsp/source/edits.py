@@ -75,7 +75,7 @@ class Edits:
     def follow(self, span: Span) -> Followed:
         start, end = span
         if not 0 <= start.line <= end.line < len(self._old) or min(start.column, end.column) < 0:
-            return self._whole_line(start.line)
+            return _whole_line(self._new, start.line)
         shift = self._kept_lines.get(start.line, -1) - start.line
         if all(self._kept_lines.get(line) == line + shift for line in range(start.line, end.line + 1)):
             return Followed(Span(*(Point(line + shift, column) for line, column in span)), True)
@@ -102,7 +102,7 @@ class Edits:
             return Followed(moved, True)
         if any(new[index].text.isidentifier() for index in found):
             return Followed(Span(new[found[0]].start, new[found[-1]].end), False)
-        return self._whole_line(min(new_first + span.start.line - first, new_last))
+        return _whole_line(self._new, min(new_first + span.start.line - first, new_last))
 
     def _find_moved(self, wanted: list[str], line: int) -> Span | None:
         """An expression whose line was cut and pasted, if there is no doubt where to."""
@@ -122,10 +122,23 @@ class Edits:
             starts.setdefault(token.text, []).append(index)
         return tokens, starts
 
-    def _whole_line(self, number: int) -> Followed:
-        number = max(0, min(number, len(self._new) - 1))
-        line = self._new[number] if self._new else ""
-        return Followed(Span(Point(number, len(line) - len(line.lstrip())), Point(number, len(line))), False)
+
+def follow_line(location: Location, lines: Sequence[str]) -> Followed:
+    """Without a snapshot, as in an imported dump, there is only the text of the expression's first line to go by."""
+    wanted, number = location.text.strip(), location.line - 1
+    alike = [each for each, line in enumerate(lines) if wanted in line and line.lstrip().startswith(wanted)]
+    found = min(alike, key=lambda each: abs(each - number), default=None)
+    if found is None or not wanted:
+        return _whole_line(lines, number)._replace(is_intact=not wanted)
+    shift = lines[found].index(wanted) - location.text.index(wanted)
+    end = location.end_column - 1 if location.end_line == location.line else len(location.text)
+    return Followed(Span(*(Point(found, max(0, column + shift)) for column in (location.column - 1, end))), True)
+
+
+def _whole_line(lines: Sequence[str], number: int) -> Followed:
+    number = max(0, min(number, len(lines) - 1))
+    line = lines[number] if lines else ""
+    return Followed(Span(Point(number, len(line) - len(line.lstrip())), Point(number, len(line))), False)
 
 
 def _span_if_equal(tokens: list[_Token], start: int, wanted: list[str]) -> Span | None:

@@ -7,14 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from probe_lsp.source.edits import Edits, Span, span_of
+from probe_lsp.source.edits import Edits, Followed, Span, follow_line, span_of
 from probe_lsp.source.files import find_file, read_lines
 from probe_lsp.source.folders import Folders
 from probe_lsp.trace.layout import Stamp, stamp_of
 from probe_lsp.trace.records import Location
-
-# A location's line may be anywhere in a file whose snapshot is missing, but not beyond this.
-_LAST_LINE = 1_000_000
 
 
 class Text(NamedTuple):
@@ -48,19 +45,15 @@ class Project:
         self._paths = {file: path for file, path in self._paths.items() if path and os.path.exists(path)}
 
     def spot(self, location: Location) -> Spot | None:
-        recorded = self._snapshot_of(location.file) or [*[""] * (min(location.line, _LAST_LINE) - 1), location.text]
-        text = self.text_for(location.file, recorded)
-        if text is None:
-            return None
-        edits = self.edits(location.file, text) or Edits(recorded, text.lines)
-        return Spot(text, *edits.follow(span_of(location)))
+        text = self.text_for(location.file, self._snapshot_of(location.file) or [location.text])
+        return Spot(text, *self.follow(location, text)) if text else None
 
-    def edits(self, file: str, text: Text) -> Edits | None:
-        """From a recorded file to this text; None if the trace has no snapshot of it."""
-        known = self._edits.get(file)
-        if (known is None or known[0] is not text.lines) and (snapshot := self._snapshot_of(file)):
-            known = self._edits[file] = (text.lines, Edits(snapshot, text.lines))
-        return known[1] if known else None
+    def follow(self, location: Location, text: Text) -> Followed:
+        """Into the text that its file has today."""
+        known = self._edits.get(location.file)
+        if (known is None or known[0] is not text.lines) and (snapshot := self._snapshot_of(location.file)):
+            known = self._edits[location.file] = (text.lines, Edits(snapshot, text.lines))
+        return known[1].follow(span_of(location)) if known else follow_line(location, text.lines)
 
     def text_for(self, file: str, recorded: Sequence[str]) -> Text | None:
         if file not in self._paths:

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from lsp_client import at
@@ -175,3 +176,14 @@ def test_a_file_opened_without_a_folder_finds_the_runs_beside_it(editor, train):
     path, client = train().path, editor(root=None)
     client.open(path)
     client.until(lambda: client.squiggles(path))
+
+
+def test_a_dump_of_msprobes_is_shown_too(editor, tmp_path):
+    dumps = Path(__file__).parents[1] / "msprobe-dumps"
+    shutil.copytree(dumps / "v8-mix-nan" / "dump", tmp_path / "out" / "dump")
+    (path := tmp_path / "train.py").write_text("\n" + (dumps / "train.py").read_text())
+    client = editor()
+    client.open(path)
+    [squiggle] = client.until(lambda: client.squiggles(path))
+    assert (marked(path.read_text(), squiggle), squiggle["severity"]) == ("gate = torch.log(shifted)", ERROR)
+    assert client.until(lambda: client.hints(path))[22].startswith("float32[5, 6] 1.")

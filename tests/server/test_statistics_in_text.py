@@ -26,8 +26,11 @@ def test_hints_and_hover_give_what_each_line_produced(editor, scripts):
 
     text = client.hover(run.path, 4, 73)
     assert "`mul` → `float32[2, 2]` · step 4" in text
-    assert "| value | -5 | 15 | 5 | 18.7 | 25% | 0 | 0 |" in text
-    assert "| gradient | 2 | 2 | 2 | 4 | 0% | 0 | 0 |" in text
+    assert [line.split() for line in text.split("```")[1].splitlines()[1:]] == [
+        ["min", "max", "mean", "norm", "zeros"],
+        ["value", "-5", "15", "5", "18.7", "25%"],
+        ["gradient", "2", "2", "2", "4"],
+    ]
     assert "`▁▃▅▆█` largest value, 3 in step 0 to 15 in step 4" in text
     assert "Headroom in float16: 0.0924 bits; the largest value is 93.8% of its maximum" in client.hover(
         run.path, 6, 35

@@ -1,0 +1,1 @@
+"""msprobe's dumps, served as the records that probe would have written."""

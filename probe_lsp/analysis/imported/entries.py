@@ -1,0 +1,167 @@
+"""One step of a dump, in the same terms for msprobe 1.0, 8 and 26."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from probe_lsp.errors import TraceError
+from probe_lsp.trace.layout import stamp_of
+from probe_lsp.trace.msprobe_layout import StepFiles
+from probe_lsp.trace.records import Operand
+from probe_lsp.trace.stats import UNMEASURED, Stats
+
+LARGEST_FILE = 1 << 30
+# Stands for a count that is only known not to be 0. Any count below 1 is worded as "some".
+SOME = 0.5
+_SIDE_FILES = ("stack.json", "construct.json")
+_MODULE = re.compile(r"Module\.(?:(.*)\.)?([^.]+)\.(forward|backward|parameters_grad)(?:\.\d+)?")
+_API = re.compile(r"([^.]+)\.(.+)\.\d+\.(forward|backward)")
+_SAVED = re.compile(r"(.+)\.\d+\.debug")
+
+Direction = Literal["forward", "backward", "parameters_grad", "saved"]
+
+
+class Dumped(NamedTuple):
+    """A tensor. `identity` is equal for equal tensors, which is all that a dump tells of the data flow."""
+
+    operand: Operand
+    identity: tuple[Any, ...]
+    requires_grad: bool
+    checksum: str | None
+    file: str | None
+
+
+class Entry(NamedTuple):
+    key: str
+    direction: Direction
+    # An API's name, a module's class or a saved value's name.
+    op: str
+    # The module that it is, or that it ran in.
+    module: str
+    is_module: bool
+    is_collective: bool
+    inputs: list[Dumped | float]
+    outputs: list[Dumped]
+    parameters: dict[str, Dumped]
+
+    @property
+    def forward_key(self) -> str:
+        head, _, tail = self.key.rpartition(f".{self.direction}")
+        return f"{head}.forward{tail or '.0' * self.is_module}"
+
+
+class DumpedStep(NamedTuple):
+    task: str
+    entries: list[Entry]
+    stacks: dict[str, list[str]]
+
+
+def read_step(files: StepFiles) -> DumpedStep:
+    """Raises TraceError. The stacks and the hierarchy are optional, also for msprobe."""
+    path = files.main
+    try:
+        dump = _load(path)
+        sides: list[dict[str, Any]] = [_load(files.files[name]) if name in files.files else {} for name in _SIDE_FILES]
+        stacks, parents = sides
+        if stacks and all(map(str.isdecimal, stacks)):
+            stacks = {key: frames for keys, frames in stacks.values() for key in keys}
+        entries = [each for key, fields in dump["data"].items() for each in _entries(key, fields, parents)]
+        return DumpedStep(str(dump.get("task")), entries, {key: list(map(str, stacks[key] or ())) for key in stacks})
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise TraceError(f"{_name(path)} is not as msprobe writes it ({type(error).__name__}: {error})") from error
+
+
+def _load(path: Path) -> Any:
+    stamp = stamp_of(path)
+    if stamp is None or stamp.size > LARGEST_FILE:
+        raise TraceError(f"{_name(path)} is no file of at most {LARGEST_FILE >> 30} GiB")
+    try:
+        # msprobe creates its side files empty. It writes NaN and Infinity bare, which this parser takes.
+        return json.loads(path.read_bytes() or (b"{}" if path.name.lower() in _SIDE_FILES else b""))
+    except (OSError, ValueError) as error:
+        raise TraceError(f"{_name(path)} is half-written or damaged ({error})") from error
+
+
+def _name(path: Path) -> str:
+    return "/".join(path.parts[-3:])
+
+
+def _entries(key: str, fields: Any, parents: dict[str, Any]) -> Iterator[Entry]:
+    if saved := _SAVED.fullmatch(key):
+        for name, tensor in _named(fields, saved[1]):
+            yield Entry(key, "saved", name, "", False, False, [], [tensor], {})
+        return
+    module, api = _MODULE.fullmatch(key), _API.fullmatch(key)
+    match = module or api
+    if match is None:
+        return
+    direction: Any = match[3]
+    if not module:
+        parent = parents.get(key)
+        module = _MODULE.fullmatch(str(parent[0] if isinstance(parent, list) else parent))
+    named = fields if direction == "parameters_grad" else fields.get("parameters") or {}
+    parameters = {name: tensor for name in named for _, tensor in _named(named[name], name)}
+    given = {} if direction == "parameters_grad" else fields
+    yield Entry(
+        key,
+        direction,
+        match[2],
+        (module and module[1]) or "",
+        match is not api,
+        match[1] == "Distributed",
+        _arguments([given.get("input_args"), given.get("input_kwargs"), given.get("input")]),
+        [each for each in _arguments(given.get("output")) if isinstance(each, Dumped)],
+        parameters,
+    )
+
+
+def _arguments(value: Any) -> list[Dumped | float]:
+    if isinstance(value, list):
+        return [each for item in value if item for each in _arguments(item)]
+    if not isinstance(value, dict):
+        return []
+    if "dtype" in value and "shape" in value:
+        return [_tensor(value)]
+    if isinstance(kind := value.get("type"), str):
+        return [float(value["value"])] if kind in ("float", "int") else []
+    return _arguments(list(value.values()))
+
+
+def _named(value: Any, name: str) -> Iterator[tuple[str, Dumped]]:
+    if isinstance(value, dict) and "dtype" in value and "shape" in value:
+        yield name, _tensor(value)
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _named(item, f"{name}.{key}")
+
+
+def _tensor(fields: dict[str, Any]) -> Dumped:
+    dtype, shape = str(fields["dtype"]).removeprefix("torch."), tuple(map(int, fields["shape"]))
+    numbers = [
+        math.nan if (each := fields.get(name)) is None else float(each) for name in ("Min", "Max", "Mean", "Norm")
+    ]
+    stats = UNMEASURED if fields.get("Max") is None else _stats(math.prod(shape), *numbers)
+    file, checksum = fields.get("data_name"), fields.get("md5")
+    return Dumped(
+        Operand(dtype, shape, stats),
+        (dtype, shape, *(None if each != each else each for each in numbers)),
+        fields.get("requires_grad") is not False,
+        checksum if isinstance(checksum, str) else None,
+        file if isinstance(file, str) and not re.search(r"[/\\]", file) else None,
+    )
+
+
+def _stats(elements: int, low: float, high: float, mean: float, norm: float) -> Stats:
+    """msprobe counts nothing, and one NaN hides all else. A norm may overflow where no element does."""
+    some, nan = (elements if low == high or elements == 1 else SOME), math.nan
+    if low != low or high != high:
+        return Stats(nan, nan, nan, nan, some, 0, 0, 0)
+    if math.isinf(low) or math.isinf(high):
+        return Stats(nan, nan, nan, nan, 0, some * (high == math.inf), some * (low == -math.inf), 0)
+    mean, norm = (each if math.isfinite(each) else nan for each in (mean, norm))
+    return Stats(low, high, mean, norm, 0, 0, 0, some * (low == 0 or high == 0))
