@@ -18,7 +18,7 @@ from torch import Tensor
 _CPU_CHUNK = 1 << 16
 _DEVICE_CHUNK = 1 << 23
 _WIDE = (torch.float64, torch.complex128)
-# Norms are kept divided by this, so that a norm of numbers near float64's largest is finite.
+# Norms are kept divided by this, and sums by its square, so that one of numbers near float64's largest is finite.
 _HEADROOM = 2.0**24
 
 
@@ -35,6 +35,8 @@ class ErrorMetrics(NamedTuple):
     bits_lost: float = 0.0
     mse: float = 0.0
     nonfinite_mismatches: int = 0
+    # The sum of the errors' magnitudes over that of the reference's.
+    relative_absolute: float = 0.0
 
 
 @functools.cache
@@ -91,15 +93,21 @@ def error_metrics(actual: Tensor, reference: Tensor, dtype: torch.dtype | None =
         cosine = float(our_size == size)
     if mismatches := sum(part.mismatches for part in parts):
         inf = math.inf
-        return ErrorMetrics(inf, inf, inf, inf, cosine, bits_lost(inf, dtype), inf, mismatches)
+        return ErrorMetrics(inf, inf, inf, inf, cosine, bits_lost(inf, dtype), inf, mismatches, inf)
     largest_relative, largest_absolute, ulps = (max([0.0] + [part.largest[n] for part in parts]) for n in range(3))
     if not largest_absolute:
         return ErrorMetrics()
-    relative = error / size if size and error < math.inf else math.inf
+    relative = _ratio(error, size)
     rms = error * _HEADROOM / math.sqrt(sum(part.finite for part in parts))
+    total_error, total = (sum(part.sums[which] for part in parts) for which in range(2))
+    largest = (largest_relative, largest_absolute, ulps)
     return ErrorMetrics(
-        relative, largest_relative, largest_absolute, ulps, cosine, bits_lost(relative, dtype), rms * rms
+        relative, *largest, cosine, bits_lost(relative, dtype), rms * rms, 0, _ratio(total_error, total)
     )
+
+
+def _ratio(error: float, size: float) -> float:
+    return error / size if size and error < math.inf else math.inf
 
 
 class _Part(NamedTuple):
@@ -110,6 +118,8 @@ class _Part(NamedTuple):
     norms: tuple[float, float, float]
     cosine: float
     largest: list[float]
+    # Of the magnitudes of the difference and the reference.
+    sums: list[float]
 
 
 def _measure(actual: Tensor, reference: Tensor, dtype: torch.dtype) -> _Part:
@@ -129,6 +139,7 @@ def _measure(actual: Tensor, reference: Tensor, dtype: torch.dtype) -> _Part:
         (_norm_and_direction(difference)[0], our_norm, norm),
         float(torch.vdot(our_direction, direction).real),
         torch.stack(largest).tolist(),
+        [float((each / _HEADROOM**2).sum()) for each in (error, size)],
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -66,11 +66,11 @@ class Call(_Part, frozen=True):
     autocast: Text | None = None
 
     def values(self) -> Iterator[Value]:
-        """All of its arguments, and all that they hold."""
-        pending = [*self.args, *(value for _, value in self.kwargs)]
-        for value in pending:
-            pending += value.items if isinstance(value, Items) else ()
-            yield value
+        """All of its arguments, and all that they hold, from left to right."""
+        pending = [*self.args, *(value for _, value in self.kwargs)][::-1]
+        while pending:
+            yield (value := pending.pop())
+            pending += reversed(value.items) if isinstance(value, Items) else ()
 
 
 class Input(_Part, frozen=True):
@@ -83,6 +83,17 @@ class Input(_Part, frozen=True):
     # Where a finding's file has its values, and the values that it would have had without rounding.
     key: Text | None = None
     exact_key: Text | None = None
+
+    def usable_strides(self, largest_span: int) -> tuple[int, ...] | None:
+        """The strides, if they give each element a place of its own within so many."""
+        if self.strides is None or len(self.strides) != len(self.shape):
+            return None
+        span = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < span:
+                return None
+            span += stride * max(0, size - 1)
+        return self.strides if span <= largest_span else None
 
 
 Inputs = Annotated[tuple[Input, ...], Meta(max_length=MOST_ITEMS)]
@@ -115,3 +126,9 @@ class Recipe(_Part, frozen=True):
 
     def as_metadata(self) -> dict[str, str]:
         return {RECIPE_KEY: base64.b64encode(msgspec.msgpack.encode(self)).decode()}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str] | None) -> Recipe | None:
+        """Raises ValueError or RecursionError for one that is damaged."""
+        text = (metadata or {}).get(RECIPE_KEY)
+        return None if text is None else msgspec.msgpack.decode(base64.b64decode(text), type=cls)

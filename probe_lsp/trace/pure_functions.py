@@ -47,11 +47,11 @@ _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits cosine_embedd
     gaussian_nll_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss
     multilabel_soft_margin_loss nll_loss nll_loss2d_forward nll_loss_forward poisson_nll_loss smooth_l1_loss
     soft_margin_loss triplet_margin_loss _ctc_loss"""
-_MOVES = """cat chunk clone concat constant_pad_nd contiguous copy detach diag diag_embed diagonal expand expand_as fill
-    flatten flip gather index index_add index_copy index_fill index_put index_select lift_fresh masked_fill
-    masked_scatter movedim narrow pad permute repeat repeat_interleave reshape reshape_as roll scatter scatter_add
-    scatter_reduce select slice split squeeze stack t take_along_dim to transpose tril triu type_as unbind unflatten
-    unfold unsqueeze view view_as view_as_complex view_as_real _to_copy"""
+_MOVES = """alias cat chunk clone concat constant_pad_nd contiguous copy detach diag diag_embed diagonal expand
+    expand_as fill flatten flip gather index index_add index_copy index_fill index_put index_select lift_fresh
+    masked_fill masked_scatter movedim narrow pad permute repeat repeat_interleave reshape reshape_as roll scatter
+    scatter_add scatter_reduce select slice split squeeze stack t take_along_dim to transpose tril triu type_as unbind
+    unflatten unfold unsqueeze view view_as view_as_complex view_as_real split_with_sizes _to_copy _unsafe_view"""
 _FACTORIES = """arange empty empty_like empty_strided full full_like linspace logspace new_empty new_full new_ones
     new_zeros normal ones ones_like scalar_tensor zeros zeros_like"""
 # Their derivatives, for a fault whose forward call was not kept. None of these takes an index.

@@ -16,7 +16,7 @@ def test_each_metric_of_a_small_example():
     found = error_metrics(torch.tensor([3.0, 4.5]), doubles(3, 4))
 
     cosine = 27 / (5 * math.hypot(3, 4.5))
-    assert found == pytest.approx(ErrorMetrics(0.1, 0.125, 0.5, 2**20, cosine, 24 + math.log2(0.1), 0.125, 0))
+    assert found == pytest.approx(ErrorMetrics(0.1, 0.125, 0.5, 2**20, cosine, 24 + math.log2(0.1), 0.125, 0, 0.5 / 7))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_equal_nonfinite_values_are_left_out():
 def test_any_other_nonfinite_value_is_an_infinite_error(ours, theirs):
     actual, reference = torch.tensor([ours, 1.0]), doubles(theirs, 1)
 
-    assert error_metrics(actual, reference) == ErrorMetrics(INF, INF, INF, INF, 1.0, 24, INF, 1)
+    assert error_metrics(actual, reference) == ErrorMetrics(INF, INF, INF, INF, 1.0, 24, INF, 1, INF)
     assert relative_error(actual, reference) == INF
 
 
