@@ -1,0 +1,103 @@
+"""What a user chose to record. It lies in files of its own beside the segments, so thinning and rules never meet it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntFlag
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from probe_lsp.trace import layout
+from probe_lsp.trace.framing import FrameReader
+from probe_lsp.trace.stats import Packed
+
+RECORDED = "recorded.msgpack"
+Kind = Literal["operator", "module", "saved"]
+Plain = bool | int | float | str | None
+
+
+class Side(IntFlag):
+    """What is recorded of a call."""
+
+    INPUTS = 1
+    OUTPUTS = 2
+    INPUT_GRADIENTS = 4
+    OUTPUT_GRADIENTS = 8
+
+
+class _Part(msgspec.Struct, array_like=True, frozen=True):
+    pass
+
+
+class _Record(msgspec.Struct, array_like=True, frozen=True, tag=str.lower):
+    pass
+
+
+class Argument(_Part, frozen=True):
+    """An input or output, such as `0`, `1.logits` or `weight`: the tensor in this row, or else a plain value."""
+
+    name: str
+    row: int | None
+    plain: Plain = None
+
+
+class RecordedCall(_Part, frozen=True):
+    """`name` is an operator's, a module's class, or the one given to `save`. `depth` counts the calls around it."""
+
+    kind: Kind
+    name: str
+    module: str
+    site: int
+    depth: int
+    sides: int
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+
+
+class Row(_Part, frozen=True):
+    """A tensor as it was at one time, or one backward pass's gradient of an earlier row.
+
+    `node` is the tensor's in the step's graph, if the step is deep.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    node: int | None = None
+    gradient_of: int | None = None
+
+
+class Outline(_Record, frozen=True):
+    """Calls in the order in which they began. It holds for the records after it, up to the next outline."""
+
+    calls: list[RecordedCall]
+    rows: list[Row]
+
+
+class Recorded(_Record, frozen=True):
+    """The values of a step, or of a part of one. Each list has an item for every row, or is empty."""
+
+    step: int
+    stats: Packed
+    checksums: list[int | None] = []
+    # The number of the file that holds the tensor, under its row's number.
+    files: list[int | None] = []
+    token: int | None = None
+
+
+def tensor_file(process: Path, number: int) -> Path:
+    return process / f"recorded-{number:06d}.safetensors"
+
+
+def read_recorded(process: Path) -> Iterator[tuple[Outline, Recorded]]:
+    """Oldest first. Values whose outline was damaged are left out."""
+    if layout.stamp_of(process / RECORDED) is None:
+        return
+    reader = FrameReader[Outline | Recorded](process / RECORDED, Outline | Recorded)
+    outline, damaged = None, 0
+    for record in reader:
+        if isinstance(record, Outline):
+            outline, damaged = record, reader.damaged
+        elif outline and damaged == reader.damaged:
+            yield outline, record
