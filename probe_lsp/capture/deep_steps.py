@@ -11,6 +11,7 @@ from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.capture.clock import is_deep
 from probe_lsp.capture.deep import DeepStep, Node
 from probe_lsp.capture.recorder import Recorder
+from probe_lsp.capture.signatures import Signatures
 from probe_lsp.capture.sites import Sites
 from probe_lsp.capture.weight_watch import WeightWatch
 from probe_lsp.numerics.on_cpu import load_kernel
@@ -24,6 +25,7 @@ STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP = 16
 class DeepSteps:
     def __init__(self, policy: str, recorder: Recorder, sites: Sites, weights: WeightWatch) -> None:
         self._policy, self._recorder, self._sites, self._weights = policy, recorder, sites, weights
+        self.signatures = Signatures(recorder.define)
         self.current: DeepStep | None = None
         # Steps that the user has asked for, whatever the policy.
         self.requested = 0

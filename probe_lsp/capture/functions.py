@@ -169,7 +169,9 @@ class Functions:
         if deep is None:
             return
         if pending is not None and pending.inputs is not None:
-            deep.add(traits.name, self._site(frame, place), self.scope.module, pending.inputs, pending.written)
+            site, module = self._site(frame, place), self.scope.module
+            deep.add(traits.name, site, module, pending.inputs, pending.written)
+            self._deep_steps.signatures.note(traits.function, traits.name, site, module, args, kwargs)
         elif traits.role is Role.COMPUTES and not (args and result is args[0]):
             outputs = [result] if type(result) is Tensor else tensors_in(result)
             if not outputs:
@@ -180,6 +182,7 @@ class Functions:
             ):
                 inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, module, traits.only_moves)
                 deep.add(traits.name, site, module, inputs, outputs)
+                self._deep_steps.signatures.note(traits.function, traits.name, site, module, args, kwargs)
 
     def before_opaque(self, args: Any, kwargs: Any, frame: FrameType) -> Inputs | None:
         """For a call that a deep step takes as a whole, such as a compiled one."""

@@ -148,6 +148,8 @@ class Guard:
         # What is not a scalar is no loss, and may hold a mask's infinities.
         losses = [each if each.numel() == 1 else None for each in backward.losses]
         norms = Norms([*losses, *buffers, *gradients, scale])
+        if ranks := self._triage.ranks:
+            norms = ranks.units.added_to(norms, parameters, len(losses) + len(buffers))
         return ForwardCheck(step, norms, [], reach.calls, reach.roots, len(buffers), place, backward.seeds, parameters)
 
     def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
@@ -188,6 +190,8 @@ class Guard:
         self._check_writes(step, [each for each, _ in written], [write for _, write in written], wait=True)
 
     def _check_writes(self, step: int, tensors: list[Tensor], writes: list[Call | None], wait: bool) -> None:
+        if ranks := self._triage.ranks:
+            ranks.replicas.note_writes(tensors, writes)
         if tensors:
             place = self._clock.last_update[1]
             self.pending.append(UpdateCheck(step, Norms(tensors), tensors, place, writes=writes))

@@ -25,8 +25,10 @@ from probe_lsp.capture.habits import CALLS_TO_LEARN_FROM
 from probe_lsp.capture.investigator import Investigator, Surroundings
 from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
+from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.replay import Request
+from probe_lsp.capture.shards import can_be_made_whole
 from probe_lsp.capture.sites import Place, Sites
 from probe_lsp.capture.steering import Steering
 from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call, Tape
@@ -50,18 +52,20 @@ class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.settings = load_settings(options.project)
-        self.recorder: Recorder = Recorder(
-            options, self.settings, lambda place: self.sites.lines_at(place), lambda: self._steering.poll()
-        )
+        self.recorder: Recorder = Recorder(options, self.settings, lambda place: self.sites.lines_at(place), self._poll)
         self.sites: Sites = Sites(self.recorder.define)
         self.models = Models(self.sites, self.recorder.define)
         self.tape = Tape()
         self.clock = Clock(self.models)
         self.weights = WeightWatch(self.models, self.sites, self.recorder.define)
         self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites, self.weights)
-        self._steering: Steering = Steering(Path(options.run), self.deep_steps)
+        self.ranks: Ranks | None = None
+        self._steering: Steering = Steering(Path(options.run), self.deep_steps, lambda: self.ranks)
         around = Surroundings(
-            lambda: time.monotonic() - self._step_began, self.deep_steps.flow, self.deep_steps.want_more
+            lambda: time.monotonic() - self._step_began,
+            self.deep_steps.flow,
+            self.deep_steps.want_more,
+            lambda: self.ranks,
         )
         self.investigator = Investigator(options, self.recorder, self.tape, self.models, self.sites, around)
         self._baseline = Baseline()
@@ -74,6 +78,11 @@ class Session:
         self._may_defer = options.on_fault == "continue"
         # Calls without a gradient, such as a teacher's, that may still belong to the first training step.
         self._calls_before_first_backward = 0
+
+    def _poll(self) -> None:
+        if self.ranks:
+            self.ranks.poll()
+        self._steering.poll()
 
     def note_gap(self, text: str) -> None:
         if text not in self._gaps:
@@ -98,6 +107,8 @@ class Session:
             self.tape.take_written_weights()
         elif has_written_weights:
             self.guard.check_written_weights(clock.step if clock.has_backward else clock.last_update[0])
+        if self.ranks is None and not self._is_finishing:
+            self.ranks = Ranks.of_this_job(self.recorder.job, self.recorder, self.models, self.sites, self.tape, clock)
         if not self._has_begun:
             self._has_begun = True
             self.deep_steps.begin(self.clock.step)
@@ -139,7 +150,9 @@ class Session:
     def _enter_root(self, call: Call, root: Root, module: Module) -> None:
         call.root, call.name = root, root.name
         if root.calls == 1:
-            self._meet(root)
+            self._meet(root, module)
+        if self.ranks:
+            self.ranks.enter_root(root, module, call.place)
         if not self.clock.has_trained and root.parameter_names and self._looks_like_training(root, module):
             self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
             if self.clock.step:
@@ -152,13 +165,13 @@ class Session:
         if root.calls in CALLS_TO_LEARN_FROM and not root.is_stock:
             root.habits.begin_lesson(module)
 
-    def _meet(self, root: Root) -> None:
+    def _meet(self, root: Root, module: Module) -> None:
         self._baseline.meet([*root.parameters(), *root.buffers()])
         if root.parameter_names:
             self.recorder.start()
             weights = sum(each.parameter_bytes for each in list(self.models.roots.values()))
             self.tape.allowance = max(LEAST_ALLOWANCE, int(weights * TAPE_BYTES_PER_WEIGHT_BYTE))
-        if root.sharded_by:
+        if root.sharded_by and not (self.ranks and can_be_made_whole(module)):
             self.note_gap(
                 f"a model under {root.sharded_by} is checked but not replayed, so only a deep step finds the line"
             )
@@ -308,6 +321,8 @@ class Session:
 
     def _end_step(self, training: bool = True, skipped: bool = False, is_late: bool = False) -> None:
         """A boundary `is_late` when the next step's forward and backward passes have already run."""
+        if self.ranks:
+            self.ranks.end_step()
         if self._steering.has_news and not self._is_finishing:
             self._steering.between_steps(self.clock.step)
         if not is_late:
@@ -351,6 +366,8 @@ class Session:
         self.guard.resolve()
         self.tape.clear()
         self.failed_call = None
+        if self.ranks:
+            self.ranks.replicas.forget_tensors()
         for holder in (self.guard, self.models, self.clock, self._baseline, self.weights, self.deep_steps.current):
             if holder:
                 holder.forget_tensors()
@@ -366,6 +383,9 @@ class Session:
                 self._end_step()
 
     def release(self) -> None:
+        ranks, self.ranks = self.ranks, None
+        if ranks:
+            ranks.close()
         self.deep_steps.current = self.weights.look = None
         self.guard.pending.clear()
         self.tape.clear()

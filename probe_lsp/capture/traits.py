@@ -37,6 +37,7 @@ class Traits(NamedTuple):
     only_moves: bool
     only_rearranges: bool
     is_loss: bool
+    function: Callable[..., Any]
 
 
 _NAMES = {
@@ -73,7 +74,13 @@ def learn(function: Callable[..., Any]) -> Traits:
         role = _ROLES.get(name, Role.WRITES if name.endswith("_") and not name.endswith("__") else Role.COMPUTES)
     is_loss = name.endswith(("_loss", "cross_entropy", "with_logits", "kl_div"))
     known[function] = Traits(
-        name, role, bool(_RANDOM.search(name)), operators.only_moves(name), operators.only_rearranges(name), is_loss
+        name,
+        role,
+        bool(_RANDOM.search(name)),
+        operators.only_moves(name),
+        operators.only_rearranges(name),
+        is_loss,
+        function,
     )
     return known[function]
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from probe_lsp.trace.calls import Signature
 from probe_lsp.trace.stats import Packed, Stats
 
 Severity = Literal["error", "warning", "info"]
@@ -179,6 +180,36 @@ class Spike(_Record, frozen=True):
     obstacle: str | None = None
 
 
+class PerturbedCall(_Part, frozen=True):
+    """The worst of `calls` calls of one operator at one site in one module. Errors are norm-wise and relative.
+
+    For `layout`, `variant` names the layout, `seconds` is its time and `own_seconds` that of the call as it was.
+    """
+
+    site: int
+    module: str
+    op: str
+    phase: Phase
+    dtype: str
+    calls: int
+    error: float
+    input_error: float
+    bits_lost: float
+    variant: str = ""
+    seconds: float = 0.0
+    own_seconds: float = 0.0
+
+
+class Perturbed(_Record, frozen=True):
+    """One mode's results for one step: each call's error, each module's, and how many calls a limit left out."""
+
+    step: int
+    mode: str
+    calls: list[PerturbedCall]
+    modules: dict[str, float]
+    skipped: int = 0
+
+
 class Related(_Part, frozen=True):
     location: Location
     message: str
@@ -240,8 +271,8 @@ class End(_Record, frozen=True):
     time: float
 
 
-_Definition = Header | Source | Site | Model | Parameters | Weights | Graph
-Record = _Definition | Step | Deep | Spike | Finding | Repeat | Gap | Omitted | End
+_Definition = Header | Source | Site | Model | Parameters | Weights | Graph | Signature
+Record = _Definition | Step | Deep | Spike | Perturbed | Finding | Repeat | Gap | Omitted | End
 
 
 def omission_of(records: list[Record]) -> Omitted:
