@@ -17,14 +17,22 @@ def start(
     on_fault: str | None = None,
     replay: bool | None = None,
     max_size: int | str | None = None,
+    perturb: bool | str | list[str] | None = None,
+    perturb_steps: int | str | list[int | str] | None = None,
+    perturb_modules: str | list[str] | None = None,
+    perturb_ops: str | list[str] | None = None,
+    perturb_backward: bool | None = None,
+    perturb_memory: int | str | None = None,
+    fix: str | list[str] | None = None,
 ) -> str:
     """Watch this process's training and return the run's directory. Options and defaults are those of `probe run`.
 
     If probe is already watching, as under `probe run`, that run goes on and its directory is returned.
     """
+    options = {name: value for name, value in locals().items() if name != "dir"}
     from probe_lsp.capture import lifecycle
 
-    return lifecycle.start_new_run(dir, deep=deep, on_fault=on_fault, replay=replay, max_size=max_size)
+    return lifecycle.start_new_run(dir, **options)
 
 
 def stop() -> None:
@@ -35,7 +43,7 @@ def stop() -> None:
 
 
 @contextmanager
-def watch(dir: str | os.PathLike[str] | None = None, **options: str | int | bool) -> Iterator[str]:
+def watch(dir: str | os.PathLike[str] | None = None, **options: object) -> Iterator[str]:
     """`start` and `stop` around a block. A run that was already going on is left running."""
     from probe_lsp.capture import lifecycle
 

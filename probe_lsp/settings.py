@@ -33,12 +33,23 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     thresholds: Thresholds = Thresholds()
     # From the start of a recorded path to where that folder is on this machine.
     paths: dict[str, str] = {}
+    perturb: bool | str | list[str] = _DEFAULTS.perturb
+    perturb_steps: int | str | list[int | str] = _DEFAULTS.perturb_steps
+    perturb_modules: str | list[str] = _DEFAULTS.perturb_modules
+    perturb_ops: str | list[str] = _DEFAULTS.perturb_ops
+    perturb_backward: bool = _DEFAULTS.perturb_backward
+    perturb_memory: int | str = _DEFAULTS.perturb_memory
+    fix: str | list[str] = _DEFAULTS.fix
 
     def options(self, **chosen: Any) -> Options:
         """A run's options: those that are chosen and not None, else the project's."""
         values = {name: getattr(self, name) for name in Options._fields if name in self.__struct_fields__}
         values |= {name: value for name, value in chosen.items() if value is not None}
         values["max_size"] = parse_size(values["max_size"])
+        if any(values[name] != getattr(_DEFAULTS, name) for name in values if name.startswith(("perturb", "fix"))):
+            from probe_lsp.perturbation_plan import as_options
+
+            values |= as_options(values)
         return Options(**values).checked()
 
 
