@@ -85,6 +85,9 @@ class CallHooks:
             path = (call.root and call.root.paths.get(id(callee))) or scope.module or name
             functions.enter_module(path, frame)
         inputs = gate.safely(functions.before_opaque, args, kwargs, frame) if is_deep and not looks_inside else None
+        leave = result = None
+        if is_deep and session.recording:
+            leave = gate.safely(session.recording.enter, callee, name, functions.scope.module, args, kwargs, frame)
         was_on = not looks_inside and gate.suspend()
         gate.enclosing, gate.passing = call, not looks_inside or not gate.is_open
         try:
@@ -97,6 +100,8 @@ class CallHooks:
             session.failed_call = call
             raise
         finally:
+            if leave:
+                gate.safely(leave, result)
             gate.enclosing, gate.passing, functions.scope = outer, not gate.is_open, scope
             gate.resume(was_on)
         if outer is None:

@@ -29,6 +29,8 @@ class Clock:
     def __init__(self, models: Models) -> None:
         self._models = models
         self.step = 0
+        # Set by a program that says where it resumes.
+        self.first_step = 0
         self.has_trained = False
         self.has_backward = False
         self._has_iterated = False
@@ -48,7 +50,7 @@ class Clock:
             states: list[object] = [next(iter(optimizer.state.values()), {}) for optimizer in self._models.optimizers()]
             counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
             done = max((int(count) for count in counts if isinstance(count, int | Tensor)), default=0)
-            self.step = max(0, done - after_first_step)
+            self.step = max(self.first_step, done - after_first_step)
 
     def note_backward(self, parameters: list[Tensor | None], is_enclosed: bool) -> None:
         self.has_backward = True

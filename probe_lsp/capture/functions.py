@@ -101,7 +101,7 @@ class Functions:
         self.computed = self.computed or not traits.only_moves
         if uses_parameter and call.differentiable:
             session.before_forward()
-        if self._deep_steps.current:
+        if self._deep_steps.current or session.recording:
             self.after_inner(traits, args, kwargs, frame, call.place, pending, result)
         if not call.differentiable and call.floating and not outputs[0].dim():
             self._check_scalar(call, traits, outputs[0])
@@ -153,6 +153,8 @@ class Functions:
         pending = Pending(written_tensors(traits, args, kwargs))
         if pending.written:
             pending.inputs = self._inputs_before_write([*args, *kwargs.values()], frame)
+            if recording := self._session.recording:
+                recording.before_write(traits, args, kwargs, frame)
         return pending
 
     def after_inner(
@@ -166,13 +168,11 @@ class Functions:
         result: Any,
     ) -> None:
         deep = self._deep_step()
-        if deep is None:
-            return
-        if pending is not None and pending.inputs is not None:
+        if deep is not None and pending is not None and pending.inputs is not None:
             site, module = self._site(frame, place), self.scope.module
             deep.add(traits.name, site, module, pending.inputs, pending.written)
             self._deep_steps.signatures.note(traits.function, traits.name, site, module, args, kwargs)
-        elif traits.role is Role.COMPUTES and not (args and result is args[0]):
+        elif deep is not None and traits.role is Role.COMPUTES and not (args and result is args[0]):
             outputs = [result] if type(result) is Tensor else tensors_in(result)
             if not outputs:
                 return
@@ -183,6 +183,8 @@ class Functions:
                 inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, module, traits.only_moves)
                 deep.add(traits.name, site, module, inputs, outputs)
                 self._deep_steps.signatures.note(traits.function, traits.name, site, module, args, kwargs)
+        if recording := self._session.recording:
+            recording.after_function(traits, args, kwargs, frame, result)
 
     def before_opaque(self, args: Any, kwargs: Any, frame: FrameType) -> Inputs | None:
         """For a call that a deep step takes as a whole, such as a compiled one."""

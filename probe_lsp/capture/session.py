@@ -25,6 +25,7 @@ from probe_lsp.capture.habits import CALLS_TO_LEARN_FROM
 from probe_lsp.capture.investigator import Investigator, Surroundings
 from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
+from probe_lsp.capture.observer import Observer
 from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.replay import Request
@@ -71,6 +72,7 @@ class Session:
         self._baseline = Baseline()
         self.triage = Triage(self.investigator, self.models, self.sites, self._baseline, self.clock)
         self.guard = Guard(self.tape, self.models, self._baseline, self.triage, self.clock)
+        self.recording: Observer | None = None
         self.failed_call: Call | None = None
         self._gaps: set[str] = set()
         self._step_began = time.monotonic()
@@ -144,7 +146,10 @@ class Session:
         if root:
             assert isinstance(function, Module)
             self._enter_root(call, root, function)
-        call.is_deep = self.deep_steps.current is not None and self._wants_deep_call(call, self.deep_steps.current)
+        # The recording is asked first, since it may begin a deep step.
+        is_recorded = self.recording is not None and self.recording.wants(call, args, kwargs)
+        deep = self.deep_steps.current
+        call.is_deep = (deep is not None and self._wants_deep_call(call, deep)) or is_recorded
         return call
 
     def _enter_root(self, call: Call, root: Root, module: Module) -> None:
@@ -332,12 +337,16 @@ class Session:
         self.clock.advance()
         self.tape.next_step()
         self.tape.defers = is_calm and self._may_defer and self.clock.is_plain_loop()
+        if self.recording and self.recording.is_active():
+            self.tape.defers = False
         self._step_began = time.monotonic()
 
     def _turn_deep_step(self, step: int) -> None:
         if self.deep_steps.current:
             self.guard.resolve()
             self.deep_steps.finish(step, faulty=self.guard.saw_fault or self.triage.has_suspect)
+        if self.recording:
+            self.recording.turn(step)
         self.deep_steps.begin(step + 1)
 
     # The end
@@ -368,7 +377,15 @@ class Session:
         self.failed_call = None
         if self.ranks:
             self.ranks.replicas.forget_tensors()
-        for holder in (self.guard, self.models, self.clock, self._baseline, self.weights, self.deep_steps.current):
+        for holder in (
+            self.guard,
+            self.models,
+            self.clock,
+            self._baseline,
+            self.weights,
+            self.deep_steps.current,
+            self.recording,
+        ):
             if holder:
                 holder.forget_tensors()
 
@@ -381,6 +398,8 @@ class Session:
             self.guard.check_weights_at_exit(self.clock.step)
             if self.clock.has_backward:
                 self._end_step()
+        if self.recording:
+            self.recording.finish()
 
     def release(self) -> None:
         ranks, self.ranks = self.ranks, None
