@@ -25,6 +25,7 @@ from probe_lsp.capture.sites import Sites
 from probe_lsp.capture.standing import standing_of
 from probe_lsp.capture.tape import Tape
 from probe_lsp.capture.tracker import MakeTracker, Tracker
+from probe_lsp.numerics.exhibits import Exhibit
 from probe_lsp.options import Options
 from probe_lsp.trace.records import Repeat
 
@@ -125,7 +126,7 @@ class Investigator:
     def repeat(self, finding: str, step: int) -> None:
         self._recorder.add(Repeat(finding, step))
 
-    def publish(self, verdict: Verdict) -> str | None:
+    def publish(self, verdict: Verdict, exhibit: Exhibit | None = None) -> str | None:
         """Return the finding's id, or None if this kind of fault was dismissed before."""
         fault, signature, explanation, outcome, standing = verdict
         if explanation is None or outcome is None:
@@ -152,7 +153,9 @@ class Investigator:
         origin = -1 if explanation.origin is None else explanation.origin
         tensors = {f"input.{number}": each for number, each in enumerate(outcome.saved_inputs.get(origin, ()))}
         tensors |= {f"batch.{number}": each for number, each in enumerate(outcome.batch)}
-        self._recorder.publish(finding, functools.partial(_serialise, tensors) if tensors else None)
+        exhibit = exhibit or outcome.exhibits.get(origin)
+        serialise = functools.partial(exhibit.serialise if exhibit else _serialise, tensors)
+        self._recorder.publish(finding, serialise if exhibit or tensors else None)
         shown = self._recorder.as_shown(finding)
         is_error = shown is not None and shown.severity == "error"
         self._published[finding.id] = (standing, is_error)

@@ -24,6 +24,7 @@ from probe_lsp.capture.sites import Sites, Stop
 from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
 from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker, host_copy
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.exhibits import Exhibit
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Phase
 
@@ -61,6 +62,7 @@ class Outcome:
     completed: bool = False
     batch: list[Tensor] = field(default_factory=list)
     saved_inputs: dict[int, list[Tensor]] = field(default_factory=dict)
+    exhibits: dict[int, Exhibit] = field(default_factory=dict)
     stored_tensors: dict[int, Tensor] = field(default_factory=dict)
     stops: dict[int, Stop] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -118,6 +120,7 @@ class Replay:
         outcome.events, outcome.stops = tracker.events, tracker.stops
         outcome.communicates, outcome.has_unseen_write = tracker.communicates, tracker.has_unseen_write
         outcome.received = tracker.received
+        outcome.exhibits = tracker.calls.finish()
         outcome.saved_inputs, outcome.stored_tensors = tracker.saved_inputs, tracker.stored_tensors
         # The tracker's frames refer back to this object, which must not keep the tensors until a collection.
         tracker.boundary = None

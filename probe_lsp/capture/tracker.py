@@ -21,6 +21,7 @@ from probe_lsp.analysis.reasons import ROUNDS_TO_ZERO_BELOW
 from probe_lsp.capture import collectives
 from probe_lsp.capture.fence import Fence, Refusal
 from probe_lsp.capture.nests import tensors_in
+from probe_lsp.capture.replayed_calls import ReplayedCalls
 from probe_lsp.capture.sites import Place, Sites, Stop
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import dtype_name, shape_of
@@ -61,6 +62,7 @@ class Tracker(internals.DispatchMode):
         self._sites, self._fence, self._deadline, self._keeps_frames = sites, fence, deadline, keeps_frames
         self.events: list[Event] = []
         self.saved_inputs: dict[int, list[Tensor]] = {}
+        self.calls = ReplayedCalls()
         self.stops: dict[int, Stop] = {}
         self.stored_tensors: dict[int, Tensor] = {}
         # The replay sets these as it goes.
@@ -130,6 +132,7 @@ class Tracker(internals.DispatchMode):
         # An operator that writes in place leaves no other trace of its input.
         before = [each.clone() if any(each is target for target in written) else each for each in given]
         result = op(*args, **kwargs)
+        self.calls.note(op, args, kwargs, given, before, result)
 
         context, is_derivative = self._context(raw_name, arguments)
         fresh_outputs = [each for each in tensors_in(result) if not any(each is target for target in written)]
@@ -250,6 +253,7 @@ class Tracker(internals.DispatchMode):
         may_be_origin = (
             event.fresh or all(each.source is None for each in arguments) or (operand.stats.nan and not has_nan_source)
         )
+        self.calls.keep(self.events, output, bool(may_be_origin))
         if may_be_origin and name not in operators.UNINITIALISED:
             self._save_inputs(memory.event, tensors_in(before))
 

@@ -14,6 +14,7 @@ from probe_lsp.capture.checks import UpdateCheck, operand_of
 from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.investigator import Investigator
 from probe_lsp.capture.models import Models, parameters_of
+from probe_lsp.capture.optimizer_exhibit import exhibit_of_step
 from probe_lsp.capture.recorder import rank_and_world_size
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
@@ -47,7 +48,8 @@ class UpdateTriage:
             for tensor in bad:
                 self._baseline.excuse(tensor)
             return False
-        self._baseline.note_cause(self._investigator.publish(verdict), check.step)
+        exhibit = exhibit_of_step(check.optimizer, bad[0]) if check.optimizer and check.arguments is not None else None
+        self._baseline.note_cause(self._investigator.publish(verdict, exhibit), check.step)
         return True
 
     def blames_weights(self, parameters: list[Tensor | None], step: int) -> bool:
