@@ -23,6 +23,7 @@ class Write(msgspec.Struct, frozen=True):
     """The program's own latest write to a tensor. `step` is -1 before training."""
 
     step: int
+    order: int
     site: Site
 
 
@@ -125,7 +126,7 @@ def _suspect(ours: Write | None, theirs: Write | None) -> Write | None:
     writes = [each for each in (ours, theirs) if each]
     if ours and theirs and ours.site.user == theirs.site.user and ours.step < 0:
         return None
-    return max(writes, key=lambda write: write.step, default=None)
+    return max(writes, key=lambda write: (write.step, write.order), default=None)
 
 
 def _distance(one: Packed | None, other: Packed | None, epsilon: float) -> float:

@@ -18,6 +18,8 @@ class Baseline:
         self.blamed_buffers: dict[str, str] = {}
         self.cause: str | None = None
         self.cause_step = 0
+        # It outlasts `cause`, which a rank forgets once its own shards and its batch are sound.
+        self.last_cause: str | None = None
         self._witness: weakref.ref[Tensor] | None = None
 
     def meet(self, tensors: Iterable[Tensor | None]) -> None:
@@ -47,6 +49,7 @@ class Baseline:
     def note_cause(self, finding: str | None, step: int) -> None:
         """This finding's values have reached the weights, or were on their way."""
         self.cause, self.cause_step = finding, step
+        self.last_cause = finding or self.last_cause
 
     def review_cause(self, step: int, parameters: Callable[[], list[Tensor | None]]) -> None:
         """After a sound backward pass: forget the last fault if it has left the weights alone."""

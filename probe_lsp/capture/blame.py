@@ -7,7 +7,7 @@ from enum import IntEnum
 import msgspec
 
 from probe_lsp.capture.job import within
-from probe_lsp.capture.peers import PATIENCE_SECONDS, Peers, Position, polling
+from probe_lsp.capture.peers import Patience, Peers, Position, polling
 
 # For a rank that is alive and still replaying. The others would wait for it in their next collective anyway.
 LONGEST_WAIT_SECONDS = 120.0
@@ -74,9 +74,8 @@ class Blame:
             self._is_busy = False
 
     def _wait(self, here: Position, standing: Standing, may_be_old: bool) -> Claim | None:
-        peers, last_sign = self._peers, 0.0
-        signs: dict[int, int] = {}
-        for waited in polling(LONGEST_WAIT_SECONDS):
+        peers, patience = self._peers, Patience(self._peers)
+        for _ in polling(LONGEST_WAIT_SECONDS):
             others = peers.watched()
             # Read before the claims, so that no rank's claim slips between the two.
             words = {
@@ -94,11 +93,7 @@ class Blame:
             ahead = [
                 rank for rank, theirs in words.items() if theirs is None or (theirs, rank) < (standing, peers.rank)
             ]
-            if not ahead and words.keys() == others:
-                break
-            if (beats := peers.read("beat", int, ahead)) != signs:
-                last_sign, signs = waited, beats
-            if waited > last_sign + PATIENCE_SECONDS:
+            if (not ahead and words.keys() == others) or patience.has_run_out(ahead):
                 break
         return None
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from probe_lsp.capture.fence import Refusal
 from probe_lsp.capture.job import within
 from probe_lsp.capture.nests import tensors_in
-from probe_lsp.capture.peers import PATIENCE_SECONDS, Peers, polling
+from probe_lsp.capture.peers import PATIENCE_SECONDS, Patience, Peers, polling
 from probe_lsp.numerics import torch_internals as internals
 
 NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
@@ -121,7 +121,7 @@ class Exchange:
             self._peers.tell(self._replay, False)
 
     def _swap(self, topic: str, content: bytes, ranks: tuple[int, ...]) -> dict[int, bytes] | None:
-        peers = self._peers
+        peers, patience = self._peers, Patience(self._peers)
         if not self._has_joined:
             self._has_joined = True
             peers.post(self._replay, True)
@@ -134,9 +134,8 @@ class Exchange:
             missing = set(ranks) - found.keys()
             if not missing:
                 return found
-            if missing - peers.watched() or not all(
-                is_replaying.get(rank, waited < PATIENCE_SECONDS) for rank in missing
-            ):
+            is_too_late = not all(is_replaying.get(rank, waited < PATIENCE_SECONDS) for rank in missing)
+            if is_too_late or missing - peers.watched() or patience.has_run_out(missing):
                 break
         return None
 

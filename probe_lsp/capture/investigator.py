@@ -125,6 +125,7 @@ class Investigator:
 
     def repeat(self, finding: str, step: int) -> None:
         self._recorder.add(Repeat(finding, step))
+        self._claim(finding)
 
     def publish(self, verdict: Verdict, exhibit: Exhibit | None = None) -> str | None:
         """Return the finding's id, or None if this kind of fault was dismissed before."""
@@ -170,7 +171,6 @@ class Investigator:
         self.repeat(finding, verdict.fault.step)
         if self.ranks and finding not in self._published and verdict.explanation:
             self.ranks.blame.announce(Standing.HARMLESS)
-        self._claim(finding)
 
     def _claim(self, finding: str) -> None:
         if self.ranks and finding in self._published:

@@ -91,6 +91,20 @@ class Peers:
         return self.with_word_on("watched")
 
 
+class Patience:
+    """A rank that is busy with a fault beats, and is waited for as long as it does."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._beats: dict[int, int] = {}
+        self._last_sign = time.monotonic()
+
+    def has_run_out(self, awaited: Iterable[int]) -> bool:
+        if (beats := self._peers.read("beat", int, awaited)) != self._beats:
+            self._beats, self._last_sign = beats, time.monotonic()
+        return time.monotonic() > self._last_sign + PATIENCE_SECONDS
+
+
 def polling(seconds: float) -> Iterator[float]:
     """The time so far, at once and then ever less often, until `seconds` have passed."""
     began = time.monotonic()

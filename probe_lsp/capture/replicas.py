@@ -105,13 +105,13 @@ class Replicas:
     def note_writes(self, tensors: list[Tensor], writes: list[Call | None]) -> None:
         for tensor, write in zip(tensors, writes, strict=True) if self._all else ():
             if write:
-                self._writes[tensor] = (self._clock.step, write.place)
+                self._writes[tensor] = (self._clock.step, write.order, write.place)
 
     def end_step(self) -> None:
         for wrapper, replica in list(self._replicas.items()):
             # A whole step without averaging is local SGD.
             is_local = bool(replica.synchronised) and not any(replica.synchronised)
-            replica.is_settled |= is_local or (replica.begun is not None and not _averages(wrapper))
+            replica.is_settled |= is_local or (replica.begun is not None and not _is_meant_to_agree(wrapper))
             if replica.begun and not replica.is_settled:
                 self._complete(replica.begun[1], wrapper, replica)
                 replica.samples = [*replica.samples[1 - SAMPLES_KEPT :], replica.begun]
@@ -166,9 +166,9 @@ class Replicas:
         if tensor is None:
             return None
         if known := self._writes.get(tensor):
-            return Write(known[0], self._sites.site(known[1]))
+            return Write(known[0], known[1], self._sites.site(known[2]))
         call = self._tape.last_write_to(tensor)
-        return Write(-1, self._sites.site(call.place)) if call else None
+        return Write(-1, call.order, self._sites.site(call.place)) if call else None
 
     def _settings(self, parameters: list[Tensor]) -> dict[str, float]:
         ids = set(map(id, parameters))
@@ -217,7 +217,10 @@ def _next_tick(tick: int) -> int:
     return (tick // spacing + 1) * spacing
 
 
-def _averages(wrapper: DistributedDataParallel) -> bool:
+def _is_meant_to_agree(wrapper: DistributedDataParallel) -> bool:
+    # Under `join` a rank that has run out of data makes no updates, and is given the others' weights at the end.
+    if internals.allows_uneven_inputs(wrapper):
+        return False
     modules = (getattr(hook, "__module__", "") for hook, _ in internals.communication_hooks(wrapper))
     return all(each.startswith("torch.") and each.endswith(_AVERAGING_HOOKS) for each in modules)
 

@@ -197,22 +197,7 @@ class Triage:
         return {name: each for name, each in buffers.items() if each is not None and id(each) in bad}
 
     def _publish(self, verdict: Verdict, check: ForwardCheck, reaches_weights: bool) -> str | None:
-        origin = verdict.explanation and verdict.explanation.origin
-        event = None if origin is None else verdict.fault.events[origin]
-        finding = self._baseline.blamed_buffers.get(event.op) if event and event.kind == "buffer" else None
-        if event and event.kind == "parameter" and verdict.outcome and origin is not None:
-            # Another model's weights, as when a spoiled generator feeds its critic.
-            if self.updates.blames_weights([verdict.outcome.stored_tensors.get(origin)], check.step):
-                return self._baseline.cause
-        elif (
-            verdict.explanation
-            and not event
-            and verdict.fault.symptom == "gradient"
-            and check.step <= self._baseline.cause_step + 1
-        ):
-            # The last fault's gradients, which the program has not cleared.
-            finding = self._baseline.cause
-        if finding:
+        if finding := self._finding_that_left_it(verdict, check.step):
             self._investigator.attribute(verdict, finding)
         else:
             finding = self._investigator.publish(verdict)
@@ -220,6 +205,25 @@ class Triage:
         if reaches_weights:
             self._baseline.note_cause(finding, check.step)
         return finding
+
+    def _finding_that_left_it(self, verdict: Verdict, step: int) -> str | None:
+        """Values that no call of this step made were waiting in the program's state, perhaps from an earlier fault."""
+        fault, outcome, baseline = verdict.fault, verdict.outcome, self._baseline
+        if verdict.explanation is None or outcome is None:
+            return None
+        origin = verdict.explanation.origin
+        # A replay starts without the gradients that the program has not cleared, and so finds no origin.
+        match fault.symptom if origin is None else fault.events[origin].kind:
+            case "gradient" if step <= baseline.cause_step + 1:
+                return baseline.cause
+            case "buffer" if origin is not None:
+                return baseline.blamed_buffers.get(fault.events[origin].op)
+            case "parameter" if origin is not None:
+                if outcome.has_borrowed_weights:
+                    return baseline.last_cause
+                # Another model's weights, as when a spoiled generator feeds its critic.
+                return self.updates.finding_behind([outcome.stored_tensors.get(origin)])
+        return None
 
 
 def _named_buffers(check: ForwardCheck) -> dict[str, Tensor | None]:

@@ -37,6 +37,7 @@ class UnitChecks:
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._outputs: deque[_Measured] = deque(maxlen=MOST_KEPT_OUTPUTS)
         self._gradients: list[_Measured] = []
+        self._is_pass_over = False
 
     def meet(self, root: Module, paths: dict[int, str]) -> None:
         for unit in internals.fsdp_units(root):
@@ -65,8 +66,8 @@ class UnitChecks:
         """`norms`, where those of the gradients begin at `start`, with this rank's own parts counted in."""
         if not self._gradients:
             return norms
-        gradients, self._gradients = self._gradients, []
-        return WithLocalGradients(norms, gradients, {id(each): at for at, each in enumerate(parameters, start)})
+        self._is_pass_over = True
+        return WithLocalGradients(norms, self._gradients, {id(each): at for at, each in enumerate(parameters, start)})
 
     @internals.never_compiled
     def _before(self, measure: Callable[..., None], original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -81,6 +82,8 @@ class UnitChecks:
         self._outputs.append(_Measured(self._names[unit], Norms(outputs), []))
 
     def _on_gradients(self, unit: Any, *_: Any) -> None:
+        if self._is_pass_over:
+            self._gradients, self._is_pass_over = [], False
         pairs = internals.local_gradients(unit)
         norms = Norms([gradient for _, gradient in pairs])
         self._gradients.append(_Measured(self._names[unit], norms, [id(parameter) for parameter, _ in pairs]))

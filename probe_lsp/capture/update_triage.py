@@ -54,11 +54,23 @@ class UpdateTriage:
 
     def blames_weights(self, parameters: list[Tensor | None], step: int) -> bool:
         """Whether some of these have gone bad in training, which then accounts for whatever they compute."""
-        bad = self._baseline.spoiled_weights(parameters)
-        if bad and not self._is_consequence(step):
+        earlier = self._baseline.cause
+        finding = self.finding_behind(parameters)
+        if finding and finding == earlier:
+            self._investigator.repeat(finding, step)
+        return finding is not None
+
+    def finding_behind(self, parameters: list[Tensor | None]) -> str | None:
+        """The one that spoiled some of these weights. If there is none yet, the last update gets it."""
+        baseline = self._baseline
+        # The bad part of a sharded weight may lie with another rank. A sound pass would have cleared the cause.
+        if baseline.cause and any(hasattr(each, "device_mesh") for each in parameters):
+            return baseline.cause
+        bad = baseline.spoiled_weights(parameters)
+        if bad and not baseline.cause:
             fault = self._fault(bad, *self._clock.last_update)
-            self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), fault.step)
-        return bool(bad)
+            baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), fault.step)
+        return baseline.cause if bad else None
 
     def _is_consequence(self, step: int) -> bool:
         if self._baseline.cause:

@@ -296,6 +296,7 @@ def data_parallel_wrapper(module: torch.nn.Module) -> torch.nn.parallel.Distribu
 # The parameters that DistributedDataParallel made equal at the start, and the hooks that replace its averaging.
 replicated_parameters: Callable[[Any], list[torch.Tensor]] = operator.attrgetter("_module_parameters")
 communication_hooks: Callable[[Any], list[tuple[Any, Any]]] = operator.attrgetter("_comm_hooks")
+allows_uneven_inputs: Callable[[Any], bool] = operator.attrgetter("_join_config.enable")
 
 # FSDP2. A unit is a set of parameters that are gathered together.
 
