@@ -9,12 +9,15 @@ from torch import Tensor
 
 from probe_lsp.numerics.norms import Norms, nonfinite_positions
 
+MOST_IDS = 1_000_000
+
 
 class Baseline:
     def __init__(self) -> None:
         # From the start: masks, sentinels, and memory that was never initialised. By id; only the bad ones are kept.
         self._bad_from_birth: dict[int, weakref.ref[Tensor]] = {}
         self._seen: set[int] = set()
+        self._written_soundly: set[int] = set()
         self.blamed_buffers: dict[str, str] = {}
         self.cause: str | None = None
         self.cause_step = 0
@@ -26,14 +29,20 @@ class Baseline:
         """Measure the tensors that are new."""
         new = [each for each in tensors if each is not None and id(each) not in self._seen]
         if new:
-            if len(self._seen) > 1_000_000:
+            if len(self._seen) > MOST_IDS:
                 self._seen.clear()
             self._seen.update(map(id, new))
             for position in nonfinite_positions(Norms(new).read()):
                 self.excuse(new[position])
 
+    def note_writes(self, tensors: list[Tensor], bad: list[int]) -> None:
+        """A model that is kept up by writes alone, as an average of weights is, may not be called for a long time."""
+        if len(self._written_soundly) > MOST_IDS:
+            self._written_soundly.clear()
+        self._written_soundly |= set(map(id, tensors)) - {id(tensors[position]) for position in bad}
+
     def has_met(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._seen
+        return id(tensor) in self._seen or id(tensor) in self._written_soundly
 
     def excuse(self, tensor: Tensor) -> None:
         self._bad_from_birth[id(tensor)] = weakref.ref(tensor)
@@ -68,4 +77,5 @@ class Baseline:
     def forget_tensors(self) -> None:
         self._bad_from_birth.clear()
         self._seen.clear()
+        self._written_soundly.clear()
         self._witness = None
