@@ -1,0 +1,22 @@
+"""A watched process's part in comparisons: it records what they need, and under `--against` makes one as it goes."""
+
+from __future__ import annotations
+
+from probe_lsp.capture.deep import DeepStep
+from probe_lsp.capture.models import Models
+from probe_lsp.capture.recorder import Recorder
+from probe_lsp.capture.setups import Setups
+from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.sketcher import Sketcher
+from probe_lsp.capture.tape import Tape
+from probe_lsp.options import Options
+
+
+class Comparison:
+    def __init__(self, options: Options, recorder: Recorder, models: Models, sites: Sites, tape: Tape) -> None:
+        self._sites, self._tape = sites, tape
+        self.setups = Setups(recorder.define, models, sites, tape)
+
+    def sketcher_for(self, deep: DeepStep, step: int, is_routine: bool) -> Sketcher | None:
+        """A routine step is deep only because all are, and is kept cheap."""
+        return None if is_routine else Sketcher(self._tape, self._sites)
