@@ -104,7 +104,7 @@ def _process_settings(device: torch.device) -> dict[str, str]:
         "default dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "threads": torch.get_num_threads(),
-        "CPU float32 matmul precision": _precision(backends.mkldnn.matmul),
+        "CPU float32 matmul precision": _precision(backends.mkldnn.matmul),  # type: ignore[attr-defined]
         "CUDA float32 matmul precision": _precision(backends.cuda.matmul),
         "cuDNN float32 convolution precision": _precision(backends.cudnn.conv),  # type: ignore[attr-defined]
         "cudnn.benchmark": backends.cudnn.benchmark,
