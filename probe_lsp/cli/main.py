@@ -13,6 +13,8 @@ from probe_lsp.errors import ProbeError
 COMMANDS = {
     "run": "run a program and watch its numbers",
     "report": "print a run's findings",
+    "show": "list the calls and values that a run recorded",
+    "view": "browse a run in the terminal",
     "explain": "say what a rule means, and what to do about it",
     "repro": "write a standalone script that shows a finding",
     "check": "test a kernel, or a run's operators, against a reference",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from lsprotocol import types
@@ -24,7 +25,9 @@ async def choose_run(server: LanguageServer, follower: Follower) -> None:
     choices: dict[str, str | None] = {NEWEST: None}
     for run in views.runs(follower)[:MOST_CHOICES]:
         found = f"{plural(run['errors'], 'error')}, {plural(run['warnings'], 'warning')}"
-        choices[without_links(f"{run['name']} {run['program']} ({run['state']}, {found})")] = run["path"]
+        choices[without_links(f"{run['name']} {os.path.basename(run['program'])} ({run['state']}, {found})")] = run[
+            "path"
+        ]
     actions = [types.MessageActionItem(title) for title in choices]
     question = types.ShowMessageRequestParams(types.MessageType.Info, "probe: which run?", actions)
     try:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from probe_lsp.analysis.report import Report
+from probe_lsp.analysis.run import Run
 from probe_lsp.daemon.watcher import Watcher
 from probe_lsp.errors import ProbeError
 from probe_lsp.server.documents import Documents
@@ -35,6 +37,8 @@ class Follower:
         self.pinned: Path | None = None
         self.runs: list[Path] = []
         self.wanted: Path | None = None
+        # The other runs, as the side view last listed them.
+        self.listed: dict[Path, tuple[Run, Report]] = {}
         self.shown: Shown | None = None
         # Why the run that should be shown is not.
         self.failure: str | None = None

@@ -40,15 +40,22 @@ def describe_run(path: Path, run: Run | None, report: Report, follower: Follower
 
 
 def runs(follower: Follower) -> list[Json]:
-    described = []
-    for path in follower.runs[:MOST_RUNS]:
-        shown = follower.shown if path == follower.wanted else None
-        try:
-            run = shown.run if shown else Run(path)
-            described.append(describe_run(path, run, shown.report if shown else run.report(), follower))
-        except (ProbeError, OSError):
-            described.append(describe_run(path, None, merge([]), follower))
-    return described
+    paths = follower.runs[:MOST_RUNS]
+    follower.listed = {path: known for path, known in follower.listed.items() if path in paths}
+    return [describe_run(path, *_read(path, follower), follower) for path in paths]
+
+
+def _read(path: Path, follower: Follower) -> tuple[Run | None, Report]:
+    if follower.shown and path == follower.wanted:
+        return follower.shown.run, follower.shown.report
+    try:
+        run, report = follower.listed.get(path) or (Run(path), None)
+        if report is None or (not (report.ended and report.processes) and run.refresh()):
+            report = run.report()
+        follower.listed[path] = run, report
+        return run, report
+    except (ProbeError, OSError):
+        return None, merge([])
 
 
 def findings(shown: Shown) -> list[Json]:

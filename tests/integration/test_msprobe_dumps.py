@@ -35,6 +35,12 @@ def test_each_dump_gives_its_finding_and_no_other(name):
     assert found_in(DUMPS / name) == EXPECTED.get(name.partition("-")[2], [LOG] * name.endswith("nan"))
 
 
+@pytest.mark.parametrize(("level", "lines"), [("mix", (17, 12)), ("L1", (17, 12)), ("L0", (30, 29))])
+def test_masks_and_absorbed_infinities_are_healthy_and_a_backward_fault_has_its_forward_line(level, lines):
+    found = [(rule, line, step) for rule, _, line, step, _, _ in found_in(DUMPS / f"kinds-{level}")]
+    assert found == [("nonfinite-backward", lines[0], 2), ("nonfinite-forward", lines[1], 3)]
+
+
 @pytest.mark.parametrize("part", ["", "step1", "step1/proc8557", "step1/proc8557/dump.json"])
 def test_any_part_of_a_dump_may_be_named(part, dump, capsys):
     assert main(["report", str(dump / part), "--format", "json", "--fail-on", "error"]) == 2

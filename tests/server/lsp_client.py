@@ -86,7 +86,7 @@ class Editor:
 
     def hints(self, path):
         hints = self.ask("inlayHint", path, range={"start": at(0, 0), "end": at(100_000, 0)})
-        return {hint["position"]["line"]: hint["label"] for hint in hints}
+        return {hint["position"]["line"]: hint["label"].removeprefix("→ ") for hint in hints}
 
     def hover(self, path, line, character):
         found = self.ask("hover", path, position=at(line, character))

@@ -65,6 +65,8 @@ def judge(step: DumpedStep, number: int, rank: int, site_of: Callable[[Entry], S
         elif flow.events[found.origin].kind == "data":
             what = f"an input arrived with {bad_values(flow.events[found.origin].output)}"
             finding = replace(finding, what=f"{what}: it was loaded so, or made by a call that the dump lacks")
+        elif not is_call and number:
+            finding = replace(finding, exact=False, remedy=f"it went bad before this step: {_RERUN}")
         return Verdict(finding, is_inherited=not is_call)
     return None
 
