@@ -75,8 +75,8 @@ class Letters:
 
     def _at_boundary(self, letter: Letter, action: Action, thread: threading.Thread | None) -> bool:
         """Return False if a later letter came first."""
-        mailbox.send(os.getpid(), Reply(letter.sent, "queued"))
         boundary = Boundary(action, thread)
+        mailbox.send(os.getpid(), Reply(letter.sent, "queued"))
         while not boundary.is_passed.wait(SECONDS_BETWEEN_LOOKS):
             if self._unanswered() and boundary.cancel():
                 return False
