@@ -29,6 +29,18 @@ class Options(NamedTuple):
     perturb_backward: bool = False
     perturb_memory: int = 2_000_000_000
     fix: str = ""
+    # What to record, as on the command line.
+    record: str = ""
+    record_steps: str = ""
+    record_ranks: str = ""
+    record_tokens: str = ""
+    record_modules: str = ""
+    record_ops: str = ""
+    record_range: str = ""
+    record_only: str = ""
+    # A run to compare this one with as it goes, and for how many differing calls to save tensors.
+    against: str = ""
+    against_calls: int = 1
     # The folder from which to look for `[tool.probe]`.
     project: str = "."
     # Whether probe came into a process that was already running, whose fellow ranks may have it later or never.

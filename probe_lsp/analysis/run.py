@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from probe_lsp.analysis.comparing.stored import StoredComparison
 from probe_lsp.analysis.report import Report, merge
 from probe_lsp.analysis.silencing import as_the_project_wants
 from probe_lsp.analysis.streams import processes_of, tail_of
@@ -34,13 +35,14 @@ class Run:
         self.path = path
         self.tails: dict[Path, Tail] = {}
         self._snapshots = Snapshots()
+        self._comparison = StoredComparison(path)
         self.refresh()
 
     def refresh(self) -> bool:
         """Read what is new, and return whether there was any. Raises TraceError for a newer format."""
         known = self.tails
         self.tails = {process: known.get(process) or tail_of(process) for process in processes_of(self.path)}
-        changes = [tail.refresh() for tail in self.tails.values()]
+        changes = [self._comparison.refresh(), *(tail.refresh() for tail in self.tails.values())]
         return any(changes) or known.keys() != self.tails.keys()
 
     @property
@@ -87,9 +89,15 @@ class Run:
     def snapshot_of(self, file: str) -> Sequence[str] | None:
         return self._snapshots.lines_of(file, self.tails)
 
-    def report(self, project: Project | None = None, settings: Settings | None = None) -> Report:
-        """Without what the project silences today. By default that is the project around the dump directory."""
+    def report(
+        self, project: Project | None = None, settings: Settings | None = None, compared: bool = False
+    ) -> Report:
+        """The run's own findings and, if `compared`, those of its last `probe compare`."""
         report = merge([tail.summary for tail in self.tails.values()])
+        return self.shown(self._comparison.added_to(report) if compared else report, project, settings)
+
+    def shown(self, report: Report, project: Project | None = None, settings: Settings | None = None) -> Report:
+        """Without what the project silences today. By default that is the project around the dump directory."""
         if not report.findings:
             return report
         settings = settings or self.settings()

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from threading import Thread, get_ident
+from threading import get_ident
 from types import TracebackType
 from typing import Any
 
@@ -62,8 +62,8 @@ class Hooks:
         return self._gate.is_open
 
     @property
-    def thread(self) -> Thread:
-        return self._gate.thread
+    def gate(self) -> Gate:
+        return self._gate
 
     @internals.never_compiled
     def _begin_watching(self, *_: object) -> None:

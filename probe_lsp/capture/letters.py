@@ -64,7 +64,7 @@ class Letters:
             layout.check_writable(Path(options.run).parent)
             if not self._at_boundary(letter, lambda stepped: self._attach(options, stepped), None):
                 return
-        elif letter.wish == "detach" and hooks and not self._at_boundary(letter, self._detach, hooks.thread):
+        elif letter.wish == "detach" and hooks and not self._at_boundary(letter, self._detach, hooks.gate.thread):
             return
         reply = Reply(letter.sent, "detached")
         if hooks := self._hooks():

@@ -26,6 +26,10 @@ def is_watching() -> bool:
     return _hooks is not None and _hooks.installed and not _hooks.session.options.attached
 
 
+def current() -> Hooks | None:
+    return _hooks if _hooks and _hooks.installed else None
+
+
 def start_new_run(directory: str | os.PathLike[str] | None, **chosen: str | int | bool | None) -> str:
     settings = load_settings(os.curdir)
     run = layout.new_run_path(settings.dir if directory is None else directory)

@@ -29,7 +29,19 @@ from probe_lsp.options import Options, parse_size
 from probe_lsp.settings import Settings
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
-from probe_lsp.trace.records import Deep, End, Finding, Gap, Header, Omitted, Record, Repeat, Step, omission_of
+from probe_lsp.trace.records import (
+    Deep,
+    End,
+    Finding,
+    Gap,
+    Header,
+    Omitted,
+    Perturbed,
+    Record,
+    Repeat,
+    Step,
+    omission_of,
+)
 from probe_lsp.trace.summary import Summary
 from probe_lsp.trace.writer import TraceWriter
 
@@ -38,6 +50,8 @@ MOST_QUEUED_RECORDS = 20_000
 MOST_QUEUED_BYTES = 16 << 20
 LONGEST_WAIT_SECONDS = 3.0
 OPEN_SEGMENTS_IN_THE_TOTAL = 4
+
+Task = Callable[[TraceWriter | None], None]
 
 
 class _WithTensors(NamedTuple):
@@ -66,9 +80,11 @@ class Recorder:
         self._options, self._settings, self._lines_at = options, settings, lines_at
         # Called in the background after each write.
         self.polls = [poll]
+        # Called on the training thread.
+        self.listener: Callable[[Record], None] | None = None
         self.job = Job(options)
         self._directory = os.getcwd()
-        self._queue: deque[Record | _WithTensors | threading.Event] = deque()
+        self._queue: deque[Record | _WithTensors | threading.Event | Task] = deque()
         self._queued_bytes = 0
         self._dropped = Omitted()
         self._wake = threading.Event()
@@ -83,17 +99,24 @@ class Recorder:
     def define(self, record: Record) -> None:
         """Queue a record that others refer to."""
         self._queue.append(record)
+        if self.listener:
+            self.listener(record)
 
     def add(self, record: Record) -> None:
         self.start()
         if len(self._queue) > MOST_QUEUED_RECORDS or self._queued_bytes > MOST_QUEUED_BYTES:
             self._stalled = True
-            if isinstance(record, Step | Deep | Repeat):
+            if isinstance(record, Step | Deep | Perturbed | Repeat):
                 self._dropped = omission_of([self._dropped, record])
                 return
         if isinstance(record, Deep):
             self._queued_bytes += 4 * len(record.values.data)
-        self._queue.append(record)
+        self.define(record)
+
+    def in_background(self, task: Task) -> None:
+        """The task must not raise. It gets None if the trace cannot be written."""
+        self.start()
+        self._queue.append(task)
 
     def has_room(self) -> bool:
         return self._queued_bytes <= MOST_QUEUED_BYTES
@@ -161,6 +184,8 @@ class Recorder:
                 item = self._queue.popleft()
                 if isinstance(item, threading.Event):
                     waiting.append(item)
+                elif callable(item):
+                    item(self._writer)
                 else:
                     records += self._reduce(self._store_tensors(item) if isinstance(item, _WithTensors) else item)
             self._store_and_print(records)

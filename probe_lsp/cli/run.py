@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import probe_lsp
+from probe_lsp.cli.arguments import chosen_run
+from probe_lsp.cli.recording_arguments import add_recording
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.options import DEEP_CHOICES, ENVIRONMENT_VARIABLE, ON_FAULT_CHOICES, Options
 from probe_lsp.settings import load_settings
@@ -46,6 +48,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="never run the program's code again to locate a fault",
     )
     parser.add_argument("--max-size", metavar="SIZE", help="limit on each process's trace (default: 256MB)")
+    parser.add_argument(
+        "--against",
+        metavar="RUN",
+        help="compare with this run as training goes, and save the first tensors that differ",
+    )
+    add_recording(parser)
     _add_perturbation(parser)
     parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
     parser.add_argument("program", nargs=REMAINDER, help=SUPPRESS)
@@ -90,6 +98,8 @@ def _add_perturbation(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> NoReturn:
     settings = load_settings(os.curdir)
     chosen = {name: value for name, value in vars(args).items() if name in Options._fields}
+    if args.against is not None:
+        chosen["against"] = os.path.abspath(chosen_run(args.against))
     options = settings.options(**chosen, project=os.getcwd())
     program = args.program if args.module is None else ["-m", *args.module, *args.program]
     run(program, settings.dir if args.dir is None else args.dir, options)

@@ -18,9 +18,9 @@ from probe_lsp.errors import TraceError
 from probe_lsp.trace import layout
 from probe_lsp.trace.marks import Merged, read_mark, write_mark
 
-SECONDS_BETWEEN_WEIGHINGS = 3.0
 # Finished runs are looked at in turn, at a pace that costs the same however many there are.
-FINISHED_FILES_A_SECOND = 30
+FINISHED_FILES_A_SECOND = 2
+TURNS_OF_HEADROOM = 3
 FILL_AFTER_MAKING_ROOM = 0.9
 LONGEST_TURN_SECONDS = 1.0
 
@@ -63,10 +63,13 @@ class Keeper:
     def tend(self, limit: int) -> None:
         self._list_runs()
         self._look_back()
+        growth = 0
         for path, kept in self._kept.items():
             if kept.run or kept.state == "new":
                 with self._trying(path, kept):
-                    self._follow(path, kept)
+                    growth += self._follow(path, kept)
+        # Room is made ahead of the live runs, which go on writing meanwhile.
+        limit -= min(TURNS_OF_HEADROOM * growth, limit // 2)
         if self.size > limit or self._is_making_room:
             self._is_making_room = self._make_room(int(limit * FILL_AFTER_MAKING_ROOM))
 
@@ -82,16 +85,16 @@ class Keeper:
         if time.monotonic() < self._next_look_back:
             return
         finished = [(kept.weighed_at, path) for path, kept in self._kept.items() if not kept.run]
-        if finished:
-            path = min(finished)[1]
+        # The newest has every turn, since it is the likeliest to change.
+        for _, path in {min(finished), finished[-1]} if finished else ():
             kept = self._kept[path]
             if kept.weigh(path):
                 self._kept[path] = _Kept()
-            self._next_look_back = time.monotonic() + kept.file_count / FINISHED_FILES_A_SECOND
+            self._next_look_back = time.monotonic() + min(kept.file_count / FINISHED_FILES_A_SECOND, 30)
 
-    def _follow(self, path: Path, kept: _Kept) -> None:
-        run = kept.run or Run(path)
-        kept.run = run
+    def _follow(self, path: Path, kept: _Kept) -> int:
+        """Return by how many bytes it has grown."""
+        kept.run = run = kept.run or Run(path)
         has_changed, state = run.refresh(), run.state
         if state in FINISHED and run.refresh():
             has_changed, state = True, run.state
@@ -101,9 +104,11 @@ class Keeper:
             kept.run = None
         if (has_changed or state != kept.state) and (index := merged(run, state)) != read_mark(path, Merged):
             write_mark(path, index)
-        if state != kept.state or time.monotonic() - kept.weighed_at > SECONDS_BETWEEN_WEIGHINGS:
+        before, was_going = kept.size, kept.state == state
+        if has_changed or not was_going:
             kept.weigh(path)
         kept.state = state
+        return max(0, kept.size - before) * was_going
 
     def _make_room(self, goal: int) -> bool:
         """Return whether there is more to do, which waits so that new processes are not kept waiting."""

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from probe_lsp.analysis.comparing.stored import COMPARISON
 from probe_lsp.analysis.run import SECONDS_OF_SILENCE_UNTIL_DEAD, Run, is_running
 from probe_lsp.daemon.indexes import rebuild_index, stored_index
 from probe_lsp.trace import layout, marks
 from probe_lsp.trace.control import CONTROL
 from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
 from probe_lsp.trace.reader import Tail
+from probe_lsp.trace.recorded import RECORDED
 from probe_lsp.trace.records import Finding, Record
 from probe_lsp.trace.thinning import thin
 
@@ -57,6 +59,8 @@ def remove_if_without_findings(run: Run, _: set[layout.Stamp]) -> Iterator[int]:
     tails = own_tails(run)
     if len(tails) < len(run.tails) or any(tail.summary.findings or not _is_gone(tail) for tail in tails):
         return
+    if (run.path / COMPARISON).exists() or any((tail.process / RECORDED).exists() for tail in tails):
+        return
     freed = 0
     for process in run.tails:
         segments = (layout.segment_path(process, number) for number in layout.segment_numbers(process))
@@ -71,11 +75,13 @@ def remove_if_without_findings(run: Run, _: set[layout.Stamp]) -> Iterator[int]:
 
 
 def drop_evidence(run: Run, _: set[layout.Stamp]) -> Iterator[int]:
-    """The statistics of the steps around findings, and then their tensors."""
+    """The statistics of the steps around findings, then their tensors, and what the user chose to record."""
     for segment in _closed_segments(run):
         yield _thin(segment, [])
     for tail in own_tails(run):
         yield from map(_remove, list(tail.process.glob("*.safetensors")))
+        if _is_gone(tail):
+            yield _remove(tail.process / RECORDED)
 
 
 def _remove_word_between_ranks(run: Run) -> int:

@@ -24,13 +24,16 @@ LONGEST_PAUSE_SECONDS = 10.0
 class Scout:
     def __init__(self, project: Path, complain: Callable[[str], None]) -> None:
         self._project, self._complain = project, complain
+        self._prefix = os.path.join(project, "")
         self._next_look: dict[int, float] = {}
+        self._seen: dict[int, psutil.Process] = {}
         self._asked: dict[psutil.Process, Letter] = {}
         self.hooked: set[int] = set()
 
     def look(self) -> None:
         now = time.monotonic()
         self._next_look = {pid: self._next_look.get(pid, 0.0) for pid in psutil.pids()}
+        self._seen = {pid: process for pid, process in self._seen.items() if pid in self._next_look}
         self.hooked &= self._next_look.keys()
         due = [pid for pid, when in self._next_look.items() if when <= now]
         for worker in processes.training_processes(list(filter(None, map(self._candidate, due)))):
@@ -47,21 +50,22 @@ class Scout:
                 del self._asked[worker]
 
     def _candidate(self, pid: int) -> psutil.Process | None:
-        self._next_look[pid] = math.inf
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if process.uids().effective != os.geteuid():
-                return None
+            process = self._seen[pid] = self._seen.get(pid) or psutil.Process(pid)
             pause = (time.time() - process.create_time()) / LOOKS_IN_A_LIFETIME
+            # These wait however long that is: what may not be looked into, and what has torch but is no worker.
+            self._next_look[pid] = time.monotonic() + pause
+            if self._is_in_project(process):
+                # Afresh, since psutil remembers the program that it ran before an exec.
+                process = psutil.Process(pid)
+                is_own_python = process.uids().effective == os.geteuid() and "python" in process.exe().lower()
+                if is_own_python and processes.may_train(process):
+                    return process
             self._next_look[pid] = time.monotonic() + min(pause, LONGEST_PAUSE_SECONDS)
-            if self._is_in_project(process) and "python" in process.exe().lower() and processes.may_train(process):
-                # What has torch and turns out to be no worker is costly to tell, and rarely changes.
-                self._next_look[pid] = time.monotonic() + pause
-                return process
         return None
 
     def _is_in_project(self, process: psutil.Process) -> bool:
-        return Path(process.cwd()).is_relative_to(self._project)
+        return os.path.join(process.cwd(), "").startswith(self._prefix)
 
     def _hook(self, worker: psutil.Process) -> None:
         """Once: a process that the user has detached stays so."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from probe_lsp.trace.records import Deep, Finding, Graph, Omitted, Record, Repeat, Step, omission_of
+from probe_lsp.trace.records import Deep, Finding, Graph, Omitted, Perturbed, Record, Repeat, Step, omission_of
 
 STEPS_KEPT_AROUND_A_FINDING = 16
 KEEP_ONE_IN = 4
@@ -16,11 +16,11 @@ KEEP_ONE_IN = 4
 def thin(records: list[Record], findings: Collection[Finding], keep_one_in: int = KEEP_ONE_IN) -> list[Record]:
     """Keep a share of the routine steps; repeated often enough, none. The summary of the records is unchanged."""
     marks = sorted(finding.step for finding in findings)
-    seen = {Step: 0, Deep: 0}
+    seen = {Step: 0, Deep: 0, Perturbed: 0}
     kept: list[Record] = []
     dropped: list[Record] = []
     for record in records:
-        if isinstance(record, Step | Deep):
+        if isinstance(record, Step | Deep | Perturbed):
             if not _is_near(record.number if isinstance(record, Step) else record.step, marks):
                 seen[type(record)] += 1
                 if seen[type(record)] % keep_one_in:

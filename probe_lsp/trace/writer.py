@@ -32,7 +32,7 @@ class TraceWriter:
         self._summary = Summary()
         self._max_size = max_size
         self._segment_size = min(max_size // SEGMENTS_IN_THE_LIMIT, largest_segment, LARGEST_SEGMENT)
-        self._tensor_bytes = 0
+        self._tensor_bytes = self._set_aside = 0
         self._finished_sizes: dict[int, int] = {}
         self._times_thinned: dict[int, int] = {}
         self._graph: Graph | None = None
@@ -63,6 +63,11 @@ class TraceWriter:
         self._make_room()
         return True
 
+    def set_aside(self, count: int) -> None:
+        """Make room for so many more bytes in files that another writes."""
+        self._set_aside += count
+        self._make_room()
+
     def close(self) -> None:
         self._file.close()
         self._write_index()
@@ -91,7 +96,7 @@ class TraceWriter:
         self._make_room()
 
     def _make_room(self) -> None:
-        room = self._max_size - self._tensor_bytes - 2 * self._segment_size
+        room = self._max_size - self._tensor_bytes - self._set_aside - 2 * self._segment_size
         while self._times_thinned and sum(self._finished_sizes.values()) > room:
             # Each thinning counts as so much youth, which leaves history ever sparser with age.
             number = min(self._times_thinned, key=lambda n: n + self._times_thinned[n] * SEGMENTS_IN_THE_LIMIT)

@@ -25,7 +25,6 @@ def dumps(tmp_path):
 @pytest.fixture
 def tend(dumps, monkeypatch):
     monkeypatch.setattr(keeping, "LONGEST_TURN_SECONDS", 999)
-    monkeypatch.setattr(keeping, "SECONDS_BETWEEN_WEIGHINGS", 0)
     problems = []
     keeper = keeping.Keeper(dumps, problems.append)
 
