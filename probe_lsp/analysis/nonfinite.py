@@ -119,6 +119,8 @@ def _victim(fault: Fault) -> str:
         "buffer": f"buffer {fault.name}",
         "crash": f"the check that raised {fault.name}",
     }[fault.symptom]
+    # A model that was never called has no names for its weights yet.
+    victim = victim.replace("weight a tensor", "a weight")
     return f"{victim} and {plural(fault.others, 'other')}" if fault.others else victim
 
 

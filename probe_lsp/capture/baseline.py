@@ -18,6 +18,8 @@ class Baseline:
         self._bad_from_birth: dict[int, weakref.ref[Tensor]] = {}
         self._seen: set[int] = set()
         self._written_soundly: set[int] = set()
+        # By id. It outlasts `cause` for weights that training does not use, such as an average's.
+        self._blamed_weights: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self.blamed_buffers: dict[str, str] = {}
         self.cause: str | None = None
         self.cause_step = 0
@@ -60,6 +62,19 @@ class Baseline:
         self.cause, self.cause_step = finding, step
         self.last_cause = finding or self.last_cause
 
+    def blame_weights(self, weights: list[Tensor]) -> None:
+        if self.cause:
+            self._blamed_weights |= {id(each): (weakref.ref(each), self.cause) for each in weights}
+
+    def blame_for(self, weights: Iterable[Tensor | None]) -> str | None:
+        """The finding that one of these is still bad from."""
+        for key in self._blamed_weights.keys() & map(id, weights) if self._blamed_weights else ():
+            reference, finding = self._blamed_weights[key]
+            if nonfinite_positions(Norms([reference()]).read()):
+                return finding
+            del self._blamed_weights[key]
+        return None
+
     def review_cause(self, step: int, parameters: Callable[[], list[Tensor | None]]) -> None:
         """After a sound backward pass: forget the last fault if it has left the weights alone."""
         if self.cause and step > self.cause_step and not self.spoiled_weights(parameters()):
@@ -78,4 +93,5 @@ class Baseline:
         self._bad_from_birth.clear()
         self._seen.clear()
         self._written_soundly.clear()
+        self._blamed_weights.clear()
         self._witness = None

@@ -62,7 +62,7 @@ class Meeting:
                         unchanged_since[rank] = (each, now)
                 stuck = [each for each, since in unchanged_since.values() if now > since + SECONDS_UNTIL_STUCK]
                 everyone = [own, *others.values()]
-                if self._is_over or (is_held and now > held_since + self._seconds):
+                if self._is_over or peers.has_left or (is_held and now > held_since + self._seconds):
                     return
                 if is_held and (_is_behind(own, everyone) or _is_awaited(own, stuck)):
                     with self._changed:

@@ -43,6 +43,7 @@ class Peers:
         self.job, self._folder, self.rank, self._step = job, job.folder, rank, step
         # The topics that hold tensors, and the step in which each was posted.
         self.passing: dict[str, int] = {}
+        self.has_left = False
 
     def position(self) -> Position:
         groups = internals.process_groups()
@@ -64,10 +65,10 @@ class Peers:
         with suppress(OSError):
             self.path(topic).unlink()
 
-    def sweep(self, now: float | None = None) -> None:
+    def sweep(self) -> None:
         """Delete the tensors that nobody needs: no rank gets two steps ahead of one that is still replaying."""
         for topic, step in list(self.passing.items()):
-            if step + 1 < (self._step() if now is None else now):
+            if self.has_left or step + 1 < self._step():
                 self.withdraw(topic)
                 self.passing.pop(topic, None)
 
@@ -85,6 +86,14 @@ class Peers:
         except OSError:
             return set()
         return {int(rank) for start, _, rank in names if start == topic and rank.isdecimal()} - {self.rank}
+
+    def arrive(self) -> None:
+        self.tell("watched", True)
+
+    def leave(self) -> None:
+        self.has_left = True
+        self.withdraw("watched")
+        self.sweep()
 
     def watched(self) -> set[int]:
         """The other ranks that probe is in, and that share this directory."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch.nn import Module
 
@@ -26,7 +24,7 @@ class Ranks:
         self.blame = Blame(peers)
         self.shards = Shards(peers)
         self.units = UnitChecks()
-        peers.tell("watched", True)
+        peers.arrive()
 
     @classmethod
     def of_this_job(
@@ -67,5 +65,4 @@ class Ranks:
 
     def _leave(self) -> None:
         self.replicas.finish()
-        self.peers.withdraw("watched")
-        self.peers.sweep(math.inf)
+        self.peers.leave()

@@ -200,7 +200,7 @@ class Replicas:
             peers.post(replica.topic, samples)
             replica.handled = samples[-1][0]
             return False
-        is_watched = peers.path("watched", first).exists()
+        is_watched = first in peers.watched()
         theirs = dict(peers.read(replica.topic, list[tuple[Moment, Sample]], [first]).get(first, []))
         for moment, sample in samples:
             if moment > replica.handled and moment in theirs and (finding := drift_between(theirs[moment], sample)):

@@ -36,6 +36,9 @@ class UpdateTriage:
         bad = [check.tensors[position] for position in positions]
         if not bad or self._is_consequence(check.step):
             return bool(bad)
+        if finding := self._baseline.blame_for(bad):
+            self._investigator.repeat(finding, check.step)
+            return False
         write = check.writes[positions[0]] if check.writes else None
         fault = self._fault(bad, check.step, write.place if write else check.place)
         request = None
@@ -50,27 +53,32 @@ class UpdateTriage:
             return False
         exhibit = exhibit_of_step(check.optimizer, bad[0]) if check.optimizer and check.arguments is not None else None
         self._baseline.note_cause(self._investigator.publish(verdict, exhibit), check.step)
+        self._baseline.blame_weights(bad)
         return True
 
     def blames_weights(self, parameters: list[Tensor | None], step: int) -> bool:
         """Whether some of these have gone bad in training, which then accounts for whatever they compute."""
-        earlier = self._baseline.cause
-        finding = self.finding_behind(parameters)
-        if finding and finding == earlier:
+        if finding := self._earlier_finding(parameters):
             self._investigator.repeat(finding, step)
-        return finding is not None
+        return bool(finding or self._blame_last_update(parameters))
 
     def finding_behind(self, parameters: list[Tensor | None]) -> str | None:
-        """The one that spoiled some of these weights. If there is none yet, the last update gets it."""
+        return self._earlier_finding(parameters) or self._blame_last_update(parameters)
+
+    def _earlier_finding(self, parameters: list[Tensor | None]) -> str | None:
         baseline = self._baseline
         # The bad part of a sharded weight may lie with another rank. A sound pass would have cleared the cause.
-        if baseline.cause and any(hasattr(each, "device_mesh") for each in parameters):
+        is_sharded = baseline.cause and any(hasattr(each, "device_mesh") for each in parameters)
+        if is_sharded or (baseline.cause and baseline.spoiled_weights(parameters)):
             return baseline.cause
-        bad = baseline.spoiled_weights(parameters)
-        if bad and not baseline.cause:
-            fault = self._fault(bad, *self._clock.last_update)
-            baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), fault.step)
-        return baseline.cause if bad else None
+        return baseline.blame_for(parameters)
+
+    def _blame_last_update(self, parameters: list[Tensor | None]) -> str | None:
+        if self._baseline.cause or not (bad := self._baseline.spoiled_weights(parameters)):
+            return None
+        fault = self._fault(bad, *self._clock.last_update)
+        self._baseline.note_cause(self._investigator.publish(self._investigator.examine(fault, None)), fault.step)
+        return self._baseline.cause
 
     def _is_consequence(self, step: int) -> bool:
         if self._baseline.cause:
