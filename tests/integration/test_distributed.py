@@ -164,6 +164,33 @@ def test_a_replay_that_fails_midway_leaves_fsdp_whole(tmp_path):
     assert "ValueError" in finding.notes[0]
 
 
+SHARDED_WAYS = {
+    "grouped, and resharded after the root": MESH.format("(size,)")
+    + "fully_shard([model.first, model.last], mesh=mesh); fully_shard(model, mesh=mesh, reshard_after_forward=True)",
+    "tied, by columns": "model.gate.layer.weight = model.first.weight\n"
+    + MESH.format("(size,)")
+    + "fully_shard(model, mesh=mesh, shard_placement_fn=lambda p: dist.tensor.Shard(int(p.dim() == 2)))",
+    "checkpointed": "from torch.distributed._composable import checkpoint; checkpoint(model.gate)\n" + FSDP,
+    "compiled": "model.gate.compile(backend='eager')\n" + FSDP,
+}
+
+
+@pytest.mark.parametrize("way", SHARDED_WAYS)
+def test_other_ways_to_shard_are_replayed(way, tmp_path):
+    run_unharmed(tmp_path, script("backward", wrap=SHARDED_WAYS[way])).assert_blames("nonfinite-backward", 1, 5)
+
+
+def test_a_fault_in_a_sharded_models_evaluation_is_located(tmp_path):
+    source = script(None, "forward", wrap=FSDP) + "with torch.no_grad(): model(x, -99 if rank else 1)\nmodel.reshard()"
+    run_unharmed(tmp_path, source).assert_blames("nonfinite-forward", rank=1)
+
+
+def test_an_update_that_spoils_one_shard_is_one_finding(tmp_path):
+    source = script(None, wrap=FSDP, fault="optimizer.param_groups[0]['lr'] = float('inf')")
+    source = source.replace("scaler.step(optimizer)", f"optimizer.step()  {CULPRIT}")
+    run_unharmed(tmp_path, source).assert_blames("nonfinite-update", rank=1, step=5)
+
+
 GATHERED = f"""
 model = DDP(nn.Linear(4, 4))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
