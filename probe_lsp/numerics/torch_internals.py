@@ -413,6 +413,12 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def called_while_compiling(function: Function) -> Function:
+    """Have torch.compile call a function as it traces, and leave it out of the graph. This does not import dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def hide_from_compile(module: ModuleType) -> None:
     """Keep torch.compile away from a module's own code, but not from the user's code that it calls.
 
