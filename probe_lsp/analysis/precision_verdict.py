@@ -1,0 +1,144 @@
+"""Whether a suspect does harm, and which call lost the bits, from what the experiments on it showed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from probe_lsp.analysis.precision_trail import LEAST_GAIN, Link, Suspect, tolerance
+from probe_lsp.trace.records import Operand, Severity
+
+# An effect counts only if it is so many times that of one honest rounding at the same place.
+TIMES_THE_CONTROL = 4.0
+SIZEABLE_LOSS = 0.1
+_SUMS = re.compile(
+    r"(nan|cum)?(sum|mean)|matmul|linear|dot|addmv|addbmm|convolution|.*avg_pool.*|(index|scatter)_(add|reduce)"
+    r"|index_put|embedding.*|trace"
+)
+_DIFFERENCES = re.compile(r"add|sub|addc(mul|div)|lerp|(var|std).*|.*(layer|batch|group)_norm|.*dist.*|cross")
+_LINEAR_ALGEBRA = re.compile(r".*(solve|inv|cholesky|det|lstsq).*")
+_LOSSES = re.compile(r".*loss.*|.*cross_entropy.*|kl_div")
+_EVEN_FUNCTIONS = ("pow", "abs", "mul", "norm")
+
+
+class Effects(NamedTuple):
+    """Relative changes that one error makes in an otherwise exact step. Gradients are None without a backward pass."""
+
+    module: float = 0.0
+    module_path: str = ""
+    result: float = 0.0
+    gradient: float | None = None
+    weight: str = ""
+    all_gradients: float | None = None
+
+
+@dataclass
+class Inspection:
+    """The magnifier looked at by itself, and the roundings before it that proved to matter."""
+
+    # Its error on the very inputs that it had, its change for one rounding of those, and between two runs.
+    own_error: float = 0.0
+    sensitivity: float = 0.0
+    rerun_error: float = 0.0
+    is_custom: bool = False
+    # The call, and the share of its values that were too small for its dtype.
+    underflow: tuple[Link, float] | None = None
+    cast: Link | None = None
+    cancellation: Link | None = None
+    # By a call's number: its operands, and for a cast how many distinct values went in and came out.
+    inputs: dict[int, list[Operand]] = field(default_factory=dict)
+    distinct: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+
+class Cause(NamedTuple):
+    rule: str
+    link: Link
+
+
+class Progress(NamedTuple):
+    """Near its optimum a loss is the small difference of large numbers, and that is no fault."""
+
+    is_at_start: bool = True
+    has_converged: bool = False
+    loss: float = 0.0
+
+
+def may_do_harm(suspect: Suspect, effects: Effects) -> bool:
+    return max(effects.result, _on_training(suspect, effects)) >= tolerance(suspect.bits) / 10
+
+
+def cause_of(suspect: Suspect, seen: Inspection) -> Cause:
+    magnifier, source = suspect.magnifier, suspect.source
+    is_own = not suspect.is_loop and seen.own_error >= magnifier.error / 2
+    if overflowed := [each for each in suspect.path if each.has_overflowed]:
+        return Cause("overflow", overflowed[0])
+    if is_own and seen.rerun_error >= seen.own_error / 4:
+        return Cause("nondeterministic", magnifier)
+    if seen.underflow:
+        return Cause("underflow", seen.underflow[0])
+    if suspect.is_loop:
+        return Cause("accumulation", magnifier)
+    is_benign = seen.sensitivity <= LEAST_GAIN * 2.0**-magnifier.bits
+    if is_own and seen.is_custom and seen.own_error >= LEAST_GAIN * seen.sensitivity:
+        return Cause("kernel", magnifier)
+    if is_own and is_benign and not _DIFFERENCES.fullmatch(magnifier.op):
+        return Cause("accumulation" if _SUMS.fullmatch(magnifier.op) else "kernel", magnifier)
+    if _LINEAR_ALGEBRA.fullmatch(magnifier.op):
+        return Cause("ill-conditioned", magnifier)
+    if seen.cast:
+        return Cause("cast", seen.cast)
+    if seen.cancellation:
+        return Cause("cancellation", seen.cancellation)
+    if _DIFFERENCES.fullmatch(magnifier.op) or _SUMS.fullmatch(magnifier.op) or _LOSSES.fullmatch(magnifier.op):
+        return Cause("cancellation", magnifier)
+    # With more error than a few roundings make, no one call before the magnifier is to blame.
+    if source is not magnifier and not is_own and source.error <= 4 * 2.0**-source.bits:
+        if source.op in ("add", "sub", "sum", "cumsum"):
+            return Cause("accumulation", source)
+        if source.bits < 24:
+            return Cause("cast", source)
+    return Cause("ill-conditioned", magnifier)
+
+
+def severity_of(
+    suspect: Suspect, cause: Cause, effects: Effects, control: Effects, progress: Progress
+) -> Severity | None:
+    """None if the error is harmless."""
+    limit = tolerance(suspect.bits)
+    control = Effects() if cause.rule == "nondeterministic" else control
+    harm, usual_harm = _on_training(suspect, effects), _on_training(suspect, control)
+    if harm < TIMES_THE_CONTROL * usual_harm:
+        harm = 0.0
+    spoils_module = effects.module >= max(limit, TIMES_THE_CONTROL * control.module)
+    spoils_result = effects.result >= max(limit, TIMES_THE_CONTROL * control.result)
+    is_harmful = suspect.worst.error >= limit and (harm >= limit or (spoils_module and harm >= limit / 10))
+    # A wrong loss with sound gradients is only worth a warning if the loss is not just close to zero.
+    is_plain_loss_of_terms = cause.rule not in ("cancellation", "ill-conditioned", "cast")
+    is_structural = is_plain_loss_of_terms and (progress.is_at_start or suspect.is_loop)
+    is_harmful |= spoils_result and (is_structural or progress.loss >= SIZEABLE_LOSS)
+    if not is_harmful:
+        return "info" if harm >= limit / 2 else None
+    if cause.rule in ("kernel", "nondeterministic", "overflow") and not _is_residual(suspect):
+        return "warning"
+    if _is_residual(suspect) and not (progress.is_at_start and cause.rule in ("cast", "underflow")):
+        return "info"
+    return "info" if progress.has_converged else "warning"
+
+
+def _on_training(suspect: Suspect, effects: Effects) -> float:
+    if effects.gradient is None or effects.all_gradients is None:
+        return effects.result
+    # Some weights' true gradients are all but zero, and the backward pass of any network makes noise of those.
+    is_noise = suspect.worst.phase == "backward" and suspect.bits != 11
+    return effects.all_gradients if is_noise else effects.gradient
+
+
+def _is_residual(suspect: Suspect) -> bool:
+    """A prediction less its target, which training is meant to cancel."""
+    link = suspect.magnifier
+    if link.phase == "backward":
+        return bool(_LOSSES.fullmatch(link.op))
+    return bool(_LOSSES.fullmatch(link.op)) or (
+        link.op == "sub" and link.compares and link.first_reader in _EVEN_FUNCTIONS
+    )

@@ -1,0 +1,119 @@
+"""`--fix`: the one case in which a result from the side replaces the program's own."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from probe_lsp.analysis.phrases import plural
+from probe_lsp.capture.models import Models
+from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.shadows import Shadows
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.perturbation_plan import FixPattern
+
+
+class Fix(internals.DispatchMode):
+    """Matching calls hand their float64 results on to each other, and the program sees them in its own dtypes.
+
+    It works below autograd, so the graph and the backward pass are the program's own.
+    """
+
+    def __init__(self, patterns: list[FixPattern], models: Models, memory: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._patterns, self._models = patterns, models
+        self._shadows = Shadows(memory)
+        self._counts = dict.fromkeys((each.text for each in patterns), 0)
+        self._left_out = 0
+        self._is_open = True
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if op.is_view or not self._is_open:
+            return op(*args, **(kwargs or {}))
+        return self.invoke(Operation(op, args, kwargs or {}), is_real=True)
+
+    def invoke(self, operation: Operation, is_real: bool = False) -> Any:
+        # A checkpoint's second forward pass must give what the first gave.
+        is_derivative = internals.graph_task_id() != -1 and not torch.is_grad_enabled()
+        pattern = self._match(operation) if operation.can_be_repeated and not is_derivative else None
+        with internals.unobserved():
+            has_room = pattern is not None and self._shadows.has_room_for(operation, operation.written)
+            twin = self._twin(operation, pattern) if pattern and has_room else None
+        result = operation.run()
+        with internals.unobserved():
+            values = twin.again() if twin and not operation.is_random else None
+            fixed = self._replace(operation, result, values, keeps=pattern is not None and not pattern.on_cpu)
+        if pattern and is_real and (fixed or operation.floats):
+            self._counts[pattern.text] += fixed
+            self._left_out += values is None
+        return result
+
+    def close(self) -> str:
+        """Return what was done, in words."""
+        self._is_open = False
+        self._shadows.clear()
+        # Under a mode of the program's own, which it will pop blindly, this one stays and does nothing.
+        with internals.dispatch_modes_suspended() as modes:
+            is_on_top = bool(modes) and modes[0] is self
+        if is_on_top:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        counts = (
+            f"{text} changed {plural(count, 'call')}" if count else f"{text} matched no call"
+            for text, count in self._counts.items()
+        )
+        left_out = f"; {self._left_out:,} more were random, too large, or had no such kernel" if self._left_out else ""
+        return f"--fix {', '.join(counts)}{left_out}"
+
+    def _twin(self, operation: Operation, pattern: FixPattern) -> Operation:
+        return operation.on_cpu() if pattern.on_cpu else self._shadows.widened(operation)
+
+    def _replace(self, operation: Operation, result: Any, values: list[torch.Tensor] | None, keeps: bool) -> bool:
+        has_replaced = False
+        for position, output in enumerate(operation.outputs(result) if values else operation.written):
+            value = values[position] if values and position < len(values) else None
+            if value is not None and is_inexact(output) and is_plain(output) and value.shape == output.shape:
+                output.copy_(value)
+                has_replaced = True
+                if keeps and self._shadows.has_room_for(operation, [output]):
+                    self._shadows.keep(output, value)
+                    continue
+            if operation.writes_to(output):
+                self._shadows.forget(output)
+        return has_replaced
+
+    def _match(self, operation: Operation) -> FixPattern | None:
+        for pattern in self._patterns:
+            if not pattern.lines and pattern.names.match(operation.traits.name, operation.traits.raw_name):
+                return pattern
+        for frame in _frames(sys._getframe(2)):
+            is_module_call = frame.f_code is internals.MODULE_CALL_CODE
+            for pattern in self._patterns:
+                if pattern.lines:
+                    if frame.f_lineno in pattern.lines and pattern.names.match(*_endings(frame.f_code.co_filename)):
+                        return pattern
+                elif is_module_call and self._is_module(pattern, frame.f_locals["self"]):
+                    return pattern
+        return None
+
+    def _is_module(self, pattern: FixPattern, module: Module) -> bool:
+        paths = (root.paths.get(id(module)) for root in list(self._models.roots.values()))
+        return pattern.names.match_module(next(filter(None, paths), ""), type(module).__name__)
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(1024)
+def _endings(file: str) -> list[str]:
+    parts = file.replace("\\", "/").split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -1,0 +1,284 @@
+"""Which steps are perturbed, and what becomes of their results."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from probe_lsp.analysis import precision_verdict as verdict
+from probe_lsp.analysis.phrases import plural
+from probe_lsp.analysis.precision import explain_disagreement, explain_suspect
+from probe_lsp.analysis.precision_trail import Suspect, gather, tolerance
+from probe_lsp.analysis.text import printable
+from probe_lsp.capture.clock import is_deep
+from probe_lsp.capture.perturbation.call_pass import CallPass
+from probe_lsp.capture.perturbation.confirmation import Experiments
+from probe_lsp.capture.perturbation.exhibit import Chain
+from probe_lsp.capture.perturbation.fix import Fix
+from probe_lsp.capture.perturbation.shadow_pass import Survey
+from probe_lsp.capture.perturbation.side_run import CannotRun, Scope, SideRun
+from probe_lsp.capture.recorder import rank_and_world_size, say
+from probe_lsp.capture.replay import Request
+from probe_lsp.numerics.torch_internals import hide_from_compile
+from probe_lsp.perturbation_plan import MODES, SHADOW, parse_fix, parse_modes, parse_steps
+from probe_lsp.selection import Names, split
+from probe_lsp.trace.records import Finding, Repeat
+
+if TYPE_CHECKING:
+    from probe_lsp.capture.guard import Backward, Reach
+    from probe_lsp.capture.session import Session
+    from probe_lsp.capture.sites import Place
+    from probe_lsp.capture.tape import Call
+
+MOST_PASSES_IN_A_STEP = 4
+MOST_EXPERIMENTS_IN_A_STEP = 6
+MOST_FAILURES_IN_A_ROW = 3
+# A loss that has fallen to this share of its first value has converged.
+CONVERGED = 1e-3
+
+
+@dataclass
+class _Case:
+    """What is known of one suspect. A harmless one is looked at again ever more rarely, or when it gets worse."""
+
+    sightings: int = 0
+    next_look: int = 1
+    error: float = 0.0
+    finding: Finding | None = None
+
+    def is_due(self, error: float) -> bool:
+        is_settled = self.finding is not None and self.finding.severity != "info"
+        return not is_settled and (self.sightings >= self.next_look or min(error, 1.0) > 2 * self.error)
+
+
+class Perturber:
+    def __init__(self, session: Session) -> None:
+        options = session.options
+        self._session = session
+        self._modes, self._steps = parse_modes(options.perturb), parse_steps(options.perturb_steps)
+        patterns = parse_fix(options.fix)
+        self._fix = Fix(patterns, session.models, options.perturb_memory) if patterns else None
+        self._scope = Scope(
+            Names(options.perturb_modules),
+            Names(options.perturb_ops),
+            options.perturb_memory,
+            self._fix.invoke if self._fix else None,
+        )
+        self._requested, self._requested_modes = 0, self._modes
+        # The step that is being perturbed, its modes, and the places of the passes that have had their turn.
+        self._step: int | None = None
+        self._step_modes: list[str] = []
+        self._places: set[Place] = set()
+        self._first_losses: dict[Place, float] = {}
+        self._cases: dict[tuple[object, ...], _Case] = {}
+        self._sensitive: set[tuple[int, str]] = set()
+        self._published: set[str] = set()
+        self._perturbed_steps = self._failures = self._calls = self._skipped = 0
+        self._last_perturbed: int | None = None
+        self._modes_used: dict[str, None] = {}
+        self._last_seen = time.monotonic()
+
+    def request(self, steps: int, modes: str) -> None:
+        # The control file may have been written by anyone.
+        asked = [mode for mode in MODES if {mode, "all"} & set(split(modes))]
+        self._requested, self._failures = self._requested + steps, 0
+        self._requested_modes = asked or self._modes or [SHADOW]
+
+    def is_due(self) -> bool:
+        step = self._session.clock.step
+        if step == self._step:
+            return bool(self._step_modes)
+        return bool(self._requested) or self._is_scheduled(step)
+
+    def after_backward(self, backward: Backward, reach: Reach, place: Place) -> None:
+        if self._takes_turn(place):
+            if backward.enclosing:
+                request = Request(calls=[backward.enclosing], seeds=backward.seeds)
+            else:
+                request = Request(list(map(self._session.tape.use, backward.losses)), reach.calls, backward.seeds)
+            self._perturb(request, self._progress(backward.losses, place))
+        self._last_seen = time.monotonic()
+
+    def after_inference(self, call: Call, outputs: list[Tensor]) -> None:
+        # Before the first backward pass this may be a teacher, or a validation, which the training step makes up for.
+        if not self._session.models.idle_optimizers() and self._takes_turn(call.place):
+            self._perturb(Request(list(map(self._session.tape.use, outputs)), [call]), verdict.Progress())
+            self._step = None
+        self._last_seen = time.monotonic()
+
+    def close(self) -> None:
+        fix, self._fix = self._fix, None
+        lines = [fix.close()] if fix else []
+        if self._perturbed_steps:
+            lines.append(
+                f"perturbed {plural(self._calls, 'call')} in {plural(self._perturbed_steps, 'step')} "
+                f"({', '.join(self._modes_used)})"
+            )
+            if self._skipped:
+                lines[-1] += f"; --perturb-memory left out {self._skipped:,}"
+            elif not self._calls and (self._scope.modules or self._scope.operators):
+                lines[-1] += ": --perturb-modules and --perturb-ops select none"
+        elif self._modes:
+            lines.append("no step was perturbed")
+        self._perturbed_steps, self._modes = 0, []
+        if self._session.clock.step or self._session.models.roots:
+            for line in lines:
+                say(f"probe: {printable(line)}")
+
+    def _is_scheduled(self, step: int) -> bool:
+        if not self._modes or self._failures >= MOST_FAILURES_IN_A_ROW:
+            return False
+        # A resumed run would otherwise have to wait for its first.
+        return (self._last_perturbed is None or is_deep("auto", step)) if self._steps is None else step in self._steps
+
+    def _takes_turn(self, place: Place) -> bool:
+        """Of the passes that start from one place, as under gradient accumulation, a step perturbs the first."""
+        step = self._session.clock.step
+        if step != self._step:
+            self._step, self._places = step, set()
+            self._step_modes = self._modes if self._is_scheduled(step) else []
+            if self._requested:
+                self._requested, self._step_modes = self._requested - 1, self._requested_modes
+        if not self._step_modes or place in self._places or len(self._places) >= MOST_PASSES_IN_A_STEP:
+            return False
+        self._places.add(place)
+        return True
+
+    def _progress(self, losses: list[Tensor], place: Place) -> verdict.Progress | None:
+        """None for a loss that is not finite, which is the guard's to explain."""
+        loss = sum(abs(each.item()) for each in losses if each.numel() == 1)
+        if not math.isfinite(loss):
+            return None
+        if (scaler := self._session.guard.scaler) is not None:
+            loss /= scaler.get_scale()
+        return verdict.Progress(
+            self._session.clock.step == 0, loss < CONVERGED * self._first_losses.setdefault(place, loss), loss
+        )
+
+    def _perturb(self, request: Request, progress: verdict.Progress | None) -> None:
+        session, step = self._session, self._session.clock.step
+        if progress is None:
+            return
+        run = SideRun(session, self._scope, request, time.monotonic() - self._last_seen)
+        try:
+            if not session.options.replay:
+                raise CannotRun("replay is switched off")
+            named = [mode for mode in self._step_modes if mode != SHADOW]
+            has_new_suspects = bool(named) and self._perturb_calls(run, named, step)
+            if SHADOW in self._step_modes or has_new_suspects:
+                self._shadow(run, step, progress)
+        except CannotRun as obstacle:
+            self._failures += 1
+            session.note_gap(f"precision, in a step that could not be perturbed ({obstacle})")
+            return
+        self._failures = 0
+        self._perturbed_steps += step != self._last_perturbed
+        self._last_perturbed = step
+        self._modes_used |= dict.fromkeys(self._step_modes)
+
+    def _perturb_calls(self, run: SideRun, modes: list[str], step: int) -> bool:
+        """Return whether the shadow must be asked about a call."""
+        session = self._session
+        calls = run.run(functools.partial(CallPass, modes), session.options.perturb_backward)
+        for mode, results in calls.results.items():
+            skipped = calls.skipped + (calls.too_much_work if mode == "layout" else 0)
+            session.recorder.add(results.record(step, mode, skipped))
+            self._calls += results.count
+        self._skipped += calls.skipped
+        for found, severity, chain in calls.disagreements.values():
+            site = session.sites.by_id[found.site]
+            self._publish(
+                explain_disagreement(found, severity, site, step, rank_and_world_size()[0]), chain, found.error
+            )
+        is_new = not calls.sensitive <= self._sensitive
+        self._sensitive |= calls.sensitive
+        return is_new
+
+    def _shadow(self, run: SideRun, step: int, progress: verdict.Progress) -> None:
+        session = self._session
+        # Only float16 has so little range that gradients underflow.
+        backward = session.options.perturb_backward or _uses_float16(run)
+        survey = run.run(Survey, backward)
+        session.recorder.add(survey.results.record(step, SHADOW, survey.skipped))
+        self._calls += survey.results.count
+        self._skipped += survey.skipped
+        due = []
+        for suspect in gather(survey.suspects):
+            if not _may_leave_its_module(suspect, survey):
+                continue
+            case = self._cases.setdefault(suspect.key, _Case())
+            case.sightings += 1
+            if case.is_due(suspect.worst.error):
+                due.append(suspect)
+            elif case.finding:
+                session.recorder.add(Repeat(case.finding.id, step))
+        due = sorted(due, key=lambda each: self._cases[each.key].next_look)[:MOST_EXPERIMENTS_IN_A_STEP]
+        if due:
+            self._confirm(Experiments(run, due), sorted(due, key=lambda each: each.spoiled[0].number), step, progress)
+
+    def _confirm(self, experiments: Experiments, due: list[Suspect], step: int, progress: verdict.Progress) -> None:
+        explained: dict[int, Finding] = {}
+        for suspect in due:
+            case = self._cases[suspect.key]
+            case.next_look, case.error = max(2, case.sightings**2 * 2 - 2), min(suspect.worst.error, 1.0)
+            if earlier := next((explained[each.number] for each in suspect.path if each.number in explained), None):
+                case.finding = earlier
+                continue
+            effects = experiments.effects(suspect)
+            if not verdict.may_do_harm(suspect, effects):
+                continue
+            seen, chain = experiments.inspect(suspect)
+            cause = verdict.cause_of(suspect, seen)
+            severity = verdict.severity_of(suspect, cause, effects, experiments.control(suspect), progress)
+            if severity is None:
+                continue
+            sites, rank = self._session.sites.by_id, rank_and_world_size()[0]
+            finding = explain_suspect(suspect, cause, seen, effects, severity, sites, step, rank)
+            case.finding = self._same_cause(finding) or finding
+            self._publish(case.finding, chain, suspect.worst.error, step)
+            if severity != "info":
+                explained |= {each.number: case.finding for each in (cause.link, *suspect.spoiled)}
+
+    def _same_cause(self, finding: Finding) -> Finding | None:
+        """Gradients that underflow in one layer do so in others, and one loss scale cures them all."""
+        kinds = ((case.finding, case.finding.rule, case.finding.phase) for case in self._cases.values() if case.finding)
+        alike = (each for each, *kind in kinds if kind == [finding.rule, finding.phase] == _GRADIENT_UNDERFLOW)
+        return next((each for each in alike if each.severity == finding.severity), None)
+
+    def _publish(self, finding: Finding, chain: Chain, error: float, step: int | None = None) -> None:
+        recorder = self._session.recorder
+        if finding.id in self._published:
+            recorder.add(Repeat(finding.id, finding.step if step is None else step))
+            return
+        self._published.add(finding.id)
+        exhibit = chain.exhibit("nondeterministic" if finding.rule.endswith("deterministic") else "imprecise", error)
+        recorder.publish(finding, exhibit.serialise if exhibit else None)
+
+
+_GRADIENT_UNDERFLOW = ["precision-underflow", "backward"]
+
+
+def _uses_float16(run: SideRun) -> bool:
+    calls = run.request.calls
+    roots = {id(call.root): call.root for call in calls if call.root}.values()
+    return any(dtype is torch.float16 for call in calls for _, dtype in call.modes[2]) or any(
+        each is not None and each.dtype is torch.float16 for root in roots for each in root.parameters()
+    )
+
+
+def _may_leave_its_module(suspect: Suspect, survey: Survey) -> bool:
+    """All errors together may have left the module's output sound, and then this one has too."""
+    errors = [survey.results.modules.get(link.module, math.inf) for link in suspect.spoiled]
+    return suspect.worst.phase == "backward" or max(*errors, survey.error_at_end) >= tolerance(suspect.bits) / 10
+
+
+for _name, _module in list(sys.modules.items()):
+    if _name.startswith(__package__ or ""):
+        hide_from_compile(_module)

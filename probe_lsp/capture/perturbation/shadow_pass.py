@@ -1,0 +1,209 @@
+"""Carrying a float64 shadow of every tensor through a step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probe_lsp.analysis.precision_trail import Link, Suspect, suspect_at
+from probe_lsp.capture.perturbation.measuring import error_of, sample, sampled_error
+from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.results import Results
+from probe_lsp.capture.perturbation.shadows import Shadow, Shadows
+from probe_lsp.capture.perturbation.side_run import Pass, Scope, Where
+from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.error_metrics import significant_bits
+from probe_lsp.numerics.flat import dtype_name
+
+
+class ShadowPass(Pass):
+    def __init__(self, scope: Scope, *tracker_arguments: Any) -> None:
+        super().__init__(scope, *tracker_arguments)
+        self.shadows = Shadows(scope.memory)
+        self._fence.on_exit(self.shadows.clear)
+
+    def visit(self, operation: Operation, where: Where) -> Any:
+        result, outputs, values = self._with_shadow(operation, where)
+        main = len(operation.main_outputs(result))
+        shadowed = [shadow for each in operation.floats if (shadow := self.shadows.get(each))]
+        links = [each.link for each in shadowed if each.link]
+        parent = max(links, key=lambda link: (link.has_overflowed, link.error), default=None)
+        for position, output in enumerate(outputs):
+            wide = values[position] if values and position < len(values) else None
+            if wide is None or not is_inexact(output) or wide.shape != output.shape or not is_plain(output):
+                if operation.writes_to(output):
+                    self.shadows.forget(output)
+            elif output.numel() and (operation.writes_to(output) or not _is_view_of_input(output, operation)):
+                shadow = self.shadows.keep(output, wide)
+                if position < main:
+                    self._link(operation, where, output, shadow, parent, is_first_rounding=not shadowed)
+        return result
+
+    def _with_shadow(self, operation: Operation, where: Where) -> tuple[Any, list[Tensor], list[Tensor] | None]:
+        """The real result, its outputs, and their shadows' values."""
+        shadows = self.shadows
+        has_shadow = any(map(shadows.get, operation.floats))
+        is_wanted = operation.can_be_repeated and (has_shadow or _may_round(operation))
+        is_wanted = is_wanted and (not self.scope.modules or where.module in self.chosen_modules or has_shadow)
+        wide = rounded = None
+        if is_wanted and operation.written:
+            is_wanted = any(map(is_inexact, operation.written)) or bool(operation.floats)
+            if is_wanted and not shadows.has_room_for(operation, operation.written):
+                is_wanted, self.skipped = False, self.skipped + 1
+            elif is_wanted:
+                self._drop_stale(operation.written)
+                wide, rounded = shadows.widened(operation), None
+        self.before_call(operation)
+        result = operation.run(self.scope.invoke)
+        outputs = operation.outputs(result)
+        if not is_wanted or not any(is_inexact(each) and is_plain(each) for each in outputs):
+            return result, outputs, None
+        if wide is None and not shadows.has_room_for(operation, [each for each in outputs if is_plain(each)]):
+            self.skipped += 1
+            return result, outputs, None
+        values = None if operation.is_random else (wide or shadows.widened(operation)).again()
+        if values is None and has_shadow and not operation.written:
+            # A kernel without float64, or with random numbers of its own, still passes on the error that it is given.
+            rounded = operation.changed(lambda each: shadows.wide(each).to(each.dtype) if shadows.get(each) else each)
+            values = rounded.again()
+        return result, outputs, values
+
+    def _link(
+        self,
+        operation: Operation,
+        where: Where,
+        output: Tensor,
+        shadow: Shadow,
+        parent: Link | None,
+        is_first_rounding: bool,
+    ) -> None:
+        wide = shadow.view(output)
+        self.after_call(operation, output, wide)
+        real, exact = (output, wide) if operation.traits.is_custom else (sample(output), sample(wide, output))
+        error = error_of(real, exact)
+        has_overflowed = False
+        if not math.isfinite(abs(complex(exact.sum()))):
+            # A square root of what rounding had made zero, say. It must not blind the rest of the pass.
+            wide.copy_(wide.where(wide.isfinite(), output.to(wide.dtype)))
+        elif not output.is_complex() and float(exact.max()) > torch.finfo(output.dtype).max:
+            has_overflowed = True
+        elif parent and parent.has_overflowed and not output.is_complex():
+            has_overflowed = bool(real.float().isposinf().any())
+        if not error and not has_overflowed and is_first_rounding and torch.equal(output.to(wide.dtype), wide):
+            self.shadows.forget(output)
+            return
+        bits = significant_bits(output.dtype)
+        link = Link(
+            self.number,
+            where.site,
+            where.module,
+            operation.traits.name,
+            where.phase,
+            dtype_name(output),
+            bits,
+            error,
+            parent,
+            operation.traits.only_moves,
+            len(operation.floats) == 1,
+            _narrows(operation, bits),
+            has_overflowed,
+            _compares(operation),
+        )
+        if link.gain > 4 and self._drop_stale([each for each in operation.floats if not operation.writes_to(each)]):
+            self.shadows.forget(output)
+            return
+        shadow.link, shadow.written = link, _region(output)
+        self.linked(link, operation, where)
+
+    def _drop_stale(self, tensors: list[Tensor]) -> bool:
+        """NumPy, or a kernel that no mode sees, may have written to a tensor since its shadow was made."""
+        stale = [
+            each
+            for each in tensors
+            if (shadow := self.shadows.get(each))
+            and shadow.link
+            and _may_be_written_unseen(each, shadow)
+            and sampled_error(each, shadow.view(each)) > 4 * shadow.link.error + 2.0 ** (4 - shadow.link.bits)
+        ]
+        for each in stale:
+            self.shadows.forget(each)
+        return bool(stale)
+
+    def inherit(self, tensor: Tensor, twin: Tensor) -> None:
+        with internals.unobserved():
+            shadow = self.shadows.get(twin)
+            if shadow and is_plain(tensor) and _region(tensor) == _region(twin) and torch.equal(tensor, twin):
+                self.shadows.forget(tensor)
+                if 0 not in tensor.stride():
+                    self.shadows.keep(tensor, shadow.view(twin).clone()).link = shadow.link
+
+    def before_call(self, operation: Operation) -> None:
+        pass
+
+    def after_call(self, operation: Operation, output: Tensor, wide: Tensor) -> None:
+        """It may change `wide`, the output's shadow."""
+
+    def linked(self, link: Link, operation: Operation, where: Where) -> None:
+        pass
+
+
+class Survey(ShadowPass):
+    """The first pass over a step: every call's error, every module's, and the suspects."""
+
+    def __init__(self, scope: Scope, *tracker_arguments: Any) -> None:
+        super().__init__(scope, *tracker_arguments)
+        self.results = Results()
+        self.suspects: list[Suspect] = []
+        self.error_at_end = 0.0
+
+    def linked(self, link: Link, operation: Operation, where: Where) -> None:
+        if self.is_chosen(where, operation):
+            self.results.add(where, link.dtype, link.bits, link.error, link.input_error)
+            if suspect := suspect_at(link):
+                self.suspects.append(suspect)
+
+    def module_returned(self, path: str, outputs: list[Tensor]) -> None:
+        if not self.scope.modules or path in self.chosen_modules:
+            self.results.add_module(path, max(map(self._error, outputs), default=0.0))
+
+    def step_returned(self, targets: list[Tensor]) -> None:
+        self.error_at_end = max([self.error_at_end, *map(self._error, targets)])
+
+    def _error(self, tensor: Tensor) -> float:
+        shadow = self.shadows.get(tensor)
+        if shadow and shadow.link and shadow.written[-1:] == (tensor.numel(),):
+            return shadow.link.error
+        return sampled_error(tensor, shadow.view(tensor)) if shadow else 0.0
+
+
+def _region(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.numel()
+
+
+def _may_be_written_unseen(tensor: Tensor, shadow: Shadow) -> bool:
+    """Only where the link speaks of all that is being read can a larger error not be the call's own."""
+    return shadow.written[-1:] == (tensor.numel(),) == (len(shadow.flat) // (1 + tensor.is_complex()),)
+
+
+def _may_round(operation: Operation) -> bool:
+    return not operation.traits.only_moves or operation.traits.name in ("to", "copy")
+
+
+def _narrows(operation: Operation, bits: int) -> bool:
+    if not operation.tensors:
+        return True
+    is_cast = operation.traits.name in ("to", "copy") or not operation.floats
+    return is_cast and any(significant_bits(each.dtype) > bits for each in operation.tensors)
+
+
+def _compares(operation: Operation) -> bool:
+    pair = operation.floats
+    return len(pair) == 2 and pair[0].shape == pair[1].shape and any(each.requires_grad for each in pair)
+
+
+def _is_view_of_input(output: Tensor, operation: Operation) -> bool:
+    storage = output.untyped_storage()
+    return any(each.untyped_storage() is storage for each in operation.tensors)
