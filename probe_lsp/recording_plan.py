@@ -29,10 +29,10 @@ DETAILS = tuple(each.name.lower() for each in Detail)
 
 
 class End(NamedTuple):
-    """One end of a range: the call with this number, counted from 0, among a step's calls that have these names."""
+    """One end of a range: each call with these names, or only the one with this number in its step, from 0."""
 
     names: Names
-    number: int
+    number: int | None
 
 
 class Plan(NamedTuple):
@@ -62,6 +62,14 @@ def as_options(values: dict[str, Any]) -> dict[str, str]:
     if any(options.values()):
         options["record"] = plan_of(options).detail.name.lower()
     return options
+
+
+def plan_from(detail: str, choices: dict[str, Any], allowed: tuple[str, ...] = CHOICES) -> Plan:
+    """From choices without their prefix, such as `steps`."""
+    if unknown := sorted(set(choices).difference(allowed)):
+        raise OptionError(f"there is no choice {unknown[0]!r}: the choices are {', '.join(allowed)}")
+    values = {"record": detail, **{f"record_{name}": value for name, value in choices.items()}}
+    return plan_of({name: _text(values.get(name)) for name in OPTION_NAMES})
 
 
 def plan_of(options: dict[str, Any]) -> Plan:
@@ -100,7 +108,7 @@ def _words(text: str) -> frozenset[str]:
 
 def _ends(text: str) -> tuple[End | None, End | None]:
     matches = [_END.fullmatch(each.strip()) for each in (text or "..").split("..")]
-    ends = [End(Names(each[1]), int(each[2] or 0)) if each[1] else None for each in matches if each]
+    ends = [End(Names(each[1]), int(each[2]) if each[2] else None) if each[1] else None for each in matches if each]
     if not len(matches) == len(ends) == 2 or any(each and each[2] and not each[1] for each in matches):
         raise OptionError(f"{text!r} is no range of calls: write it like blocks.2..blocks.4, softmax#3..head or head..")
     return ends[0], ends[1]

@@ -16,6 +16,8 @@ from probe_lsp.trace.stats import Packed
 RECORDED = "recorded.msgpack"
 Kind = Literal["operator", "module", "saved"]
 Plain = bool | int | float | str | None
+# In place of a file's number: the tensor was chosen, but could not be stored.
+LEFT_OUT = -1
 
 
 class Side(IntFlag):
@@ -54,6 +56,7 @@ class RecordedCall(_Part, frozen=True):
     sides: int
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
+    token: int | None = None
 
 
 class Row(_Part, frozen=True):
@@ -81,9 +84,8 @@ class Recorded(_Record, frozen=True):
     step: int
     stats: Packed
     checksums: list[int | None] = []
-    # The number of the file that holds the tensor, under its row's number.
+    # The number of the file that holds the tensor, under its row's number, or `LEFT_OUT`.
     files: list[int | None] = []
-    token: int | None = None
 
 
 def tensor_file(process: Path, number: int) -> Path:

@@ -1,0 +1,133 @@
+"""Storing a recording in the background, within its share of the size limit. Whatever is left out is said."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from torch import Tensor
+
+from probe_lsp.capture.recorder import Recorder
+from probe_lsp.numerics.contents import copy_of
+from probe_lsp.numerics.flat import dtype_name
+from probe_lsp.trace import layout
+from probe_lsp.trace.framing import PREAMBLE, frame
+from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, tensor_file
+from probe_lsp.trace.writer import TraceWriter
+
+SHARE_OF_THE_LIMIT = 0.5
+# Of that share; the rest lets statistics and checksums go on once no more tensors fit.
+SHARE_FOR_TENSORS = 0.9
+BYTES_IN_A_FILE = 32 << 20
+MOST_WAITING_BYTES = 2 * BYTES_IN_A_FILE
+BYTES_OF_A_TENSORS_HEADER = 128
+# Training waits for a disk that is only slow, and gives up on one that has stopped.
+LONGEST_WAIT_SECONDS = 30.0
+_WAY_OUT = "raise --max-size, or choose less"
+
+
+class Shelf:
+    def __init__(self, recorder: Recorder, max_size: int, complain: Callable[[str], None]) -> None:
+        self._recorder, self._complain = recorder, complain
+        self._room = int(max_size * SHARE_OF_THE_LIMIT)
+        self._limit = f"half of the size limit of {max_size / 1e6:g}MB"
+        self._used = 0
+        self._outline: Outline | None = None
+        self._file = 0
+        self._gathered: dict[str, Tensor] = {}
+        self._gathered_bytes = 0
+        self._waiting: deque[tuple[threading.Event, int]] = deque()
+        self._failure: str | None = None
+        self._has_refused = False
+        self.is_closed = False
+        self.calls = self.tensors = self.left_out = 0
+
+    def put_tensor(self, tensor: Tensor, row: int, step: int) -> int:
+        """Return the number of the file that will hold it."""
+        room = self._room * SHARE_FOR_TENSORS - self._used - BYTES_OF_A_TENSORS_HEADER
+        fits = not self.is_closed and (tensor.is_nested or tensor.numel() * tensor.element_size() <= room)
+        copy = copy_of(tensor) if fits else None
+        if copy is None or copy.nbytes > room:
+            self.left_out += 1
+            if fits and copy is None:
+                self._complain(f"{dtype_name(tensor)} tensors to record whose values cannot be read or stored")
+            elif not self._has_refused and not self.is_closed:
+                self._has_refused = True
+                self._complain(
+                    f"some tensors to record, first in step {step}, which do not fit in {self._limit}: {_WAY_OUT}"
+                )
+            return LEFT_OUT
+        file, size = self._file, copy.nbytes + BYTES_OF_A_TENSORS_HEADER
+        self._gathered[str(row)] = copy
+        self._gathered_bytes += size
+        self._used += size
+        self.tensors += 1
+        if self._gathered_bytes >= BYTES_IN_A_FILE:
+            self.seal(step)
+        return file
+
+    def put(self, outline: Outline, recorded: Recorded) -> None:
+        content = (b"" if outline == self._outline else frame(outline)) + frame(recorded)
+        if self._used + len(content) > self._room:
+            self._close(recorded.step, f"it has filled {self._limit}: {_WAY_OUT}")
+        if self.is_closed:
+            self.tensors -= len(self._gathered)
+            self._gathered = {}
+            return
+        self.seal(recorded.step)
+        self._outline = outline
+        self._used += len(content)
+        self.calls += len(outline.calls)
+
+        def append(writer: TraceWriter) -> None:
+            with (writer.process / RECORDED).open("ab") as file:
+                file.write(content if file.tell() else PREAMBLE + content)
+
+        self._send(append, len(content), recorded.step)
+
+    def wait(self, step: int, most_bytes: int = 0) -> None:
+        """Until no more than so many bytes are still on their way."""
+        waiting = self._waiting
+        while waiting and waiting[0][0].is_set():
+            waiting.popleft()
+        while not self.is_closed and sum(size for _, size in waiting) > most_bytes:
+            self._recorder.drain()
+            if not waiting.popleft()[0].wait(LONGEST_WAIT_SECONDS):
+                self._close(step, "the disk does not answer")
+        if self._failure:
+            self._close(step, f"it could not be written ({self._failure}), and its last part is lost too")
+
+    def _close(self, step: int, reason: str) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._complain(f"what was to be recorded from step {step} on: {reason}")
+
+    def seal(self, step: int) -> None:
+        """Later tensors go in another file. Rows are numbered afresh in each take, so takes cannot share one."""
+        if not self._gathered:
+            return
+        from safetensors.torch import save
+
+        tensors, size, file = self._gathered, self._gathered_bytes, self._file
+        self._gathered, self._gathered_bytes, self._file = {}, 0, file + 1
+        self._send(lambda writer: layout.replace_file(tensor_file(writer.process, file), save(tensors)), size, step)
+
+    def _send(self, write: Callable[[TraceWriter], None], size: int, step: int) -> None:
+        done = threading.Event()
+
+        def task(writer: TraceWriter | None) -> None:
+            try:
+                if writer is None:
+                    self._failure = "there is no trace"
+                elif not self._failure:
+                    writer.set_aside(size)
+                    write(writer)
+            except Exception as error:
+                self._failure = getattr(error, "strerror", None) or repr(error)
+            finally:
+                done.set()
+
+        self._waiting.append((done, size))
+        self._recorder.in_background(task)
+        self.wait(step, MOST_WAITING_BYTES)
