@@ -47,6 +47,7 @@ class Boundary:
         self._patches = Patches()
         self._patches.replace(Optimizer, _AFTER_UPDATE, self._after_update(getattr(Optimizer, _AFTER_UPDATE)))
         self._patches.replace(Module, "__call__", self._module_call(Module.__call__))
+        self._patches.intercept(torch, "compile", self._on_compile)
 
     def cancel(self) -> bool:
         """Return whether that was in time."""
@@ -81,6 +82,11 @@ class Boundary:
                 raise
 
         return __call__
+
+    def _on_compile(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Before any training this is a boundary too, since probe must see a compiled function being made."""
+        has_passed = self._reach(sys._getframe(2), lambda _: _has_not_trained(), None)
+        return (torch.compile if has_passed else original)(*args, **kwargs)
 
     @internals.never_compiled
     def _reach(self, caller: FrameType | None, is_boundary: Callable[..., bool], subject: Any, *rest: Any) -> bool:
@@ -117,9 +123,9 @@ class Boundary:
     def _begins_an_iteration(self, module: Module, arguments: Any) -> bool:
         if any(each.requires_grad for each in tensors_in(arguments)):
             return False
-        nodes_made = internals.next_sequence_number()
-        if not nodes_made and threading.current_thread() is threading.main_thread():
+        if _has_not_trained():
             return True
+        nodes_made = internals.next_sequence_number()
         weight = next((each for each in module.parameters() if each.requires_grad), None)
         version = None if weight is None else internals.version_of(weight)
         last, self._last_calls[module] = self._last_calls.get(module), (nodes_made, version)
@@ -147,6 +153,11 @@ def steps_taken_by(optimizer: Optimizer) -> int | None:
     state = next(iter(optimizer.state.values()), None)
     count = state.get("step") if isinstance(state, dict) else None
     return int(count) if isinstance(count, int | Tensor) else None
+
+
+def _has_not_trained() -> bool:
+    # Each thread counts its own nodes, and another may only be a replica's.
+    return not internals.next_sequence_number() and threading.current_thread() is threading.main_thread()
 
 
 def _is_outermost(frame: FrameType | None) -> bool:

@@ -6,6 +6,7 @@ Its main thread is borrowed for two calls that take no lock of malloc's and no G
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
 import signal
@@ -22,6 +23,7 @@ _VECTOR_REGISTERS = 0x202
 _ANY_THREAD = 0x40000000
 _DIRECTION_FLAG = 1 << 10
 _RED_ZONE = 128
+_FUTEX, _TO_BE_RESTARTED = 202, (-512, -516)
 _REGISTERS = """r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax
 rip cs eflags rsp ss fs_base gs_base ds es fs gs"""
 _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
@@ -83,6 +85,9 @@ class _Thread:
             blocked = ctypes.c_uint64(~(1 << signal.SIGSEGV - 1))
             self._ptrace(_SETSIGMASK, 8, ctypes.addressof(blocked))
             yield
+            # A wait for a lock or a thread ends as a signal would end it: Python runs its pending calls, and waits on.
+            if self._saved.orig_rax == _FUTEX and ctypes.c_int64(self._saved.rax).value in _TO_BE_RESTARTED:
+                self._saved.rax = -errno.EINTR
 
     def call(self, function: int, *arguments: int) -> int:
         """The function returns to address 0, and the fault there stops the thread again."""

@@ -87,7 +87,9 @@ def test_cycles_leave_the_weights_bit_identical(cycles, pause, trainee, scripts,
 @needs_ptrace
 @pytest.mark.parametrize("tries", [2, pytest.param(40, marks=pytest.mark.slow)])
 def test_ctrl_c_or_a_kill_during_an_attach_does_not_hurt(tries, trainee, scripts, spawn, probe, tmp_path):
-    process = spawn(scripts.write(trainee + "print(train(pause=0.02))"))
+    # The main thread only waits here, as in a program that trains beside its user interface.
+    source = "import threading; thread = threading.Thread(target=lambda: print(train(pause=0.02))); thread.start(); thread.join()"
+    process = spawn(scripts.write(trainee + source))
     assert process.stdout.readline() == "training\n"
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     for number in [signal.SIGINT, signal.SIGKILL] * (tries // 2):
