@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 _SYNONYMS = {
@@ -44,26 +45,27 @@ _SYNONYMS = {
 _DECORATION = re.compile(r"^(foreach_|native_|cudnn_|linalg_|special_|fused_)|(_forward|_legit.*|_with_update)$")
 
 
+@functools.lru_cache(4096)
 def canonical(op: str) -> str:
     name = _DECORATION.sub("", op.strip("_"))
     return "attention" if "attention" in name else _SYNONYMS.get(name, name)
 
 
-def _family(names: str) -> frozenset[str]:
+def family(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-SOFTMAXES = _family("softmax log_softmax softmin masked_softmax attention")
-LOGARITHMS = _family("log log2 log10")
-UNINITIALISED = _family("empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize Tensor new")
-FACTORIES = _family("full full_like new_full scalar_tensor tensor as_tensor new_tensor lift_fresh asarray from_numpy")
+SOFTMAXES = family("softmax log_softmax softmin masked_softmax attention")
+LOGARITHMS = family("log log2 log10")
+UNINITIALISED = family("empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize Tensor new")
+FACTORIES = family("full full_like new_full scalar_tensor tensor as_tensor new_tensor lift_fresh asarray from_numpy")
 # Their output has the same values as their first argument, in whatever order.
-_REARRANGEMENTS = _family(
+_REARRANGEMENTS = family(
     """view reshape view_as reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim swapaxes t T mT
     contiguous clone flip roll"""
 )
 # These only move, select or convert values.
-_MOVES = _family(
+_MOVES = family(
     """alias as_strided cat chunk clone contiguous copy cpu cuda data detach double expand expand_as flatten flip float
     gather getitem index index_put index_select lift_fresh movedim narrow pad constant_pad_nd permute pin_memory repeat
     reshape reshape_alias roll select setitem slice split split_with_sizes squeeze stack t T mT to transpose unbind

@@ -9,7 +9,16 @@ from probe_lsp.trace.records import Location, Operand
 
 
 def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
     return f"{value:.0f}" if 1000 <= abs(value) < 1e5 else f"{value + 0.0:.3g}"
+
+
+def percent(share: float) -> str:
+    """Never rounded to all or nothing."""
+    if 0 < share < 0.01:
+        return f"{100 * share:.1g}%" if share >= 1e-4 else "under 0.01%"
+    return f"{min(99, 100 * share) if share < 1 else 100 * share:.0f}%"
 
 
 def count(value: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import chain
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.capture.clock import is_deep
 from probe_lsp.capture.deep import DeepStep, Node
+from probe_lsp.capture.headroom import Headroom
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.signatures import Signatures
 from probe_lsp.capture.sites import Sites
@@ -20,6 +22,8 @@ from probe_lsp.trace.stats import Packed
 
 DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT = 16
 STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP = 16
+# While a weight with a gradient stands still, the next look comes after this share of the steps so far.
+SHARE_OF_STEPS_AFTER_A_STALL = 1 / 8
 
 
 class DeepSteps:
@@ -30,16 +34,22 @@ class DeepSteps:
         # Steps that the user has asked for, whatever the policy.
         self.requested = 0
         self._extra = 0
+        self._headroom = Headroom()
+        self._look_for_headroom = self._look_for_stall = math.inf
         self._graph_parts: tuple[list[Node], dict[str, int], list[int]] = ([], {}, [])
         self._graph = -1
 
-    def want_more(self) -> None:
-        self._extra = 0 if self._policy == "never" else DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT
+    def want_more(self, steps: int = DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT) -> None:
+        self._extra = 0 if self._policy == "never" else max(self._extra, steps)
 
     def begin(self, step: int) -> None:
         self.current = self._weights.look = None
+        if step >= self._look_for_headroom or step >= self._look_for_stall:
+            self._headroom.looks += step >= self._look_for_headroom and not is_deep("auto", step)
+            self._look_for_headroom = self._look_for_stall = math.inf
+            self.want_more(1)
         if self.requested or self._extra or is_deep(self._policy, step):
-            is_routine = self._policy == "always" and not self.requested and not is_deep("auto", step)
+            is_routine = not (self.requested or self._extra or is_deep("auto", step))
             self._weights.begin(not is_routine or not step % STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP)
             self.requested, self._extra = max(0, self.requested - 1), max(0, self._extra - 1)
             # The kernel's memory and loading time pay only when every step is deep, and on the CPU.
@@ -51,11 +61,17 @@ class DeepSteps:
         if deep and deep.failure:
             raise deep.failure
         if deep and deep.nodes and self._recorder.has_room():
-            values, gradients = (Packed.of(list(chain.from_iterable(rows))) for rows in deep.read())
+            statistics = deep.read()
+            values, gradients = (Packed.of(list(chain.from_iterable(rows))) for rows in statistics)
             if (parts := (deep.nodes, dict(deep.calls), deep.outputs)) != self._graph_parts:
                 self._graph_parts, self._graph = parts, self._graph + 1
                 self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes], *parts[1:]))
-            self._recorder.add(Deep(step, self._graph, values, gradients, faulty, self._weights.finish(deep)))
+            updates = self._weights.finish(deep)
+            self._recorder.add(Deep(step, self._graph, values, gradients, faulty, updates))
+            if updates and not faulty:
+                self._look_for_headroom = self._headroom.next_look(step, deep.nodes, statistics[0])
+                if self._weights.saw_a_stall:
+                    self._look_for_stall = step * (1 + SHARE_OF_STEPS_AFTER_A_STALL)
         self.current = None
 
     def flow(self, tensor: Tensor | None) -> tuple[DeepFlow, int | None] | None:

@@ -19,6 +19,7 @@ from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.loss_scaling import ScalerWatch
 from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.sites import Place
+from probe_lsp.capture.spikes import Spikes
 from probe_lsp.capture.tape import Call, Tape, ancestors
 from probe_lsp.capture.triage import Triage
 from probe_lsp.numerics import torch_internals as internals
@@ -55,8 +56,10 @@ class Reach(NamedTuple):
 
 
 class Guard:
-    def __init__(self, tape: Tape, models: Models, baseline: Baseline, triage: Triage, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(
+        self, tape: Tape, models: Models, baseline: Baseline, triage: Triage, clock: Clock, spikes: Spikes
+    ) -> None:
+        self._clock, self._spikes, self._alarms = clock, spikes, spikes.alarms
         self._tape, self._models, self._baseline, self._triage = tape, models, baseline, triage
         self.pending: deque[Check] = deque()
         self.scaler: Any = None
@@ -114,6 +117,8 @@ class Guard:
             return False
         check = self._start_backward_check(backward, Reach([], roots, []), step, _NOWHERE)
         if not check.norms.is_ready() or not math.isfinite(sum(norms := check.norms.read())):
+            return False
+        if sum(norms[: len(backward.losses)]) > self._alarms.spike_above * (norms[-1] or 1.0):
             return False
         self.scaler = None
         self._note_backward(check, norms, len(backward.losses))
@@ -289,11 +294,15 @@ class Guard:
         if norms[-1]:
             check.is_scaled, check.loss_scale = True, norms[-1]
             self._loss_scale = norms[-1]
-        self._loss = (self._loss or 0.0) + sum(norms[:losses]) / check.loss_scale
-        total = sum(norms[start:-1])
+        loss, gradients = sum(norms[:losses]) / check.loss_scale, norms[start:-1]
+        self._loss = (self._loss or 0.0) + loss
+        if self._alarms.spike_above < loss < math.inf and not self._baseline.cause:
+            self._spikes.examine(check, loss)
+        total = sum(gradients)
         self._gradients_are_safe = total < optimizers.LARGEST_SAFE_GRADIENT
         if self._gradients_are_safe:
-            self._scaler_watch.note_sound_pass(max(norms[start:-1], default=0.0))
+            self._scaler_watch.note_sound_pass(max(gradients, default=0.0))
+            self._alarms.note(loss, total / check.loss_scale, gradients.count(0.0))
             self._baseline.review_cause(check.step, lambda: check.parameters + self._models.parameters())
         for root in check.roots:
             if count := len(root.parameter_names):

@@ -59,7 +59,7 @@ class Inventory:
             name, owner = owners.get(key, (f"a tensor of shape {list(shape)}", None))
             name, slot = slots.get(key, (name, None))
             path = "" if owner is None else paths.get(id(owner)) or models.path_of(owner) or type(owner).__name__
-            built = None if owner is None else models.definitions.site_of(owner)
+            built = None if owner is None or type(tensor) is Tensor else models.definitions.site_of(owner)
             site = self._sites.site(places[key]).id if key in places else built
             is_training = owner is None or owner.training
             weights.append(Weight(name, path, dtype_name(tensor), shape, site, slot, holders.get(key), is_training))
@@ -75,11 +75,11 @@ class Inventory:
         """What a module holds as a plain attribute, with the leaf that its gradient goes to."""
         for path, module in self._modules():
             for name, each in vars(module).items():
-                if type(each) is Tensor and each.requires_grad and (leaf := _leaf_behind(each)) is not None:
+                if type(each) is Tensor and each.requires_grad and (leaf := leaf_behind(each)) is not None:
                     yield f"{path}.{name}".lstrip("."), module, each, leaf
 
 
-def _leaf_behind(tensor: Tensor) -> Tensor | None:
+def leaf_behind(tensor: Tensor) -> Tensor | None:
     """`nn.Parameter(...).to(dtype)` is no parameter, and is one call away from the leaf."""
     if internals.is_leaf(tensor):
         return tensor

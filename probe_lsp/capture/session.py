@@ -16,6 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from probe_lsp.capture import skipping
+from probe_lsp.capture.alarms import Alarms
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.clock import Clock
 from probe_lsp.capture.deep import DeepStep
@@ -31,6 +32,7 @@ from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.shards import can_be_made_whole
 from probe_lsp.capture.sites import Place, Sites
+from probe_lsp.capture.spikes import Spikes
 from probe_lsp.capture.steering import Steering
 from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call, Tape
 from probe_lsp.capture.triage import Triage
@@ -71,7 +73,9 @@ class Session:
         self.investigator = Investigator(options, self.recorder, self.tape, self.models, self.sites, around)
         self._baseline = Baseline()
         self.triage = Triage(self.investigator, self.models, self.sites, self._baseline, self.clock)
-        self.guard = Guard(self.tape, self.models, self._baseline, self.triage, self.clock)
+        self._alarms = Alarms(self.settings.thresholds.spike_factor, seeks_spikes=options.deep != "never")
+        spikes = Spikes(self._alarms, self.investigator, self.sites, self.settings.thresholds, self.recorder.add)
+        self.guard = Guard(self.tape, self.models, self._baseline, self.triage, self.clock, spikes)
         self.recording: Observer | None = None
         self.failed_call: Call | None = None
         self._gaps: set[str] = set()
@@ -315,8 +319,8 @@ class Session:
             clock.begin_training(after_first_step=not skipped)
         place = self.sites.place(frame)
         clock.last_update = (clock.step, place)
-        if self.weights.look:
-            self.weights.note_step_site(optimizer, self.sites.site(place).id)
+        if not self.tape.defers:
+            self.weights.note_step(optimizer, place)
         if not skipped:
             self.guard.check_optimizer_step(optimizer, clock.step, place, arguments)
             if self.options.on_fault in ("stop", "pdb"):
@@ -347,6 +351,9 @@ class Session:
             self.deep_steps.finish(step, faulty=self.guard.saw_fault or self.triage.has_suspect)
         if self.recording:
             self.recording.turn(step)
+        if self._alarms.looks:
+            self.deep_steps.want_more(self._alarms.looks)
+            self._alarms.looks = 0
         self.deep_steps.begin(step + 1)
 
     # The end

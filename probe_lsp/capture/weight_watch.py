@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from probe_lsp.capture import optimizers
 from probe_lsp.capture.deep import DeepStep
-from probe_lsp.capture.inventory import Inventory
+from probe_lsp.capture.inventory import Inventory, leaf_behind
 from probe_lsp.capture.models import Models, parameters_of
-from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.sites import Place, Sites
 from probe_lsp.numerics.norms import Norms
 from probe_lsp.numerics.samples import Array, Sample, Sampler
 from probe_lsp.trace.records import Record, Updater, Updates, Weight, Weights
@@ -68,19 +68,20 @@ class _Look:
         self.applied: list[tuple[_Gradients, list[_Gradients]]] = []
         self.rates: dict[int, float] = {}
         self.trainable: set[int] = set()
-        self.optimizers: list[weakref.ref[Optimizer]] = []
+        # As they were described at first, since they may be gone when the step ends with the program.
+        self.optimizers: list[tuple[weakref.ref[Optimizer], Updater]] = []
 
 
 class WeightWatch:
     def __init__(self, models: Models, sites: Sites, define: Callable[[Record], None]) -> None:
-        self._models, self._define = models, define
+        self._models, self._sites, self._define = models, sites, define
         self.inventory = Inventory(models, sites)
         self.look: _Look | None = None
         # Whether a weight with a gradient stood still in the last look.
         self.saw_a_stall = False
         self._subjects: _Subjects | None = None
         self._record = Weights(-1, [], [])
-        self._step_sites: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._step_places: weakref.WeakKeyDictionary[Optimizer, Place] = weakref.WeakKeyDictionary()
 
     def begin(self, is_wanted: bool) -> None:
         self.look = _Look() if is_wanted else None
@@ -109,8 +110,8 @@ class WeightWatch:
             for group in optimizer.param_groups:
                 look.rates |= dict.fromkeys(map(id, group["params"]), _rate_of(group))
 
-    def note_step_site(self, optimizer: Optimizer, site: int) -> None:
-        self._step_sites[optimizer] = site
+    def note_step(self, optimizer: Optimizer, place: Place) -> None:
+        self._step_places[optimizer] = place
 
     def finish(self, deep: DeepStep) -> Updates | None:
         look, self.look, subjects = self.look, None, self._subjects
@@ -119,8 +120,9 @@ class WeightWatch:
         with np.errstate(all="ignore"):
             columns = self._sampled_columns(look, look.values, subjects) | _exact_columns(look, subjects.keys)
             self.saw_a_stall = bool(((columns["update"] == 0) & (np.array(columns["gradient"]) > 0)).any())
-        columns["node"] = [deep.borrowed.get(key, (None, math.nan))[1] for key in subjects.keys]
-        updaters = [self._describe(reference()) for reference in look.optimizers]
+        nodes = {id(leaf_behind(each)): node for use, node in deep.borrowed.values() if (each := use()) is not None}
+        columns["node"] = [nodes.get(key, math.nan) for key in subjects.keys]
+        updaters = [self._describe(each) if (each := reference()) else first for reference, first in look.optimizers]
         if (subjects.weights, updaters) != (self._record.weights, self._record.updaters):
             self._record = Weights(self._record.id + 1, subjects.weights, updaters)
             self._define(self._record)
@@ -139,7 +141,7 @@ class WeightWatch:
         if not tensors:
             return None
         in_use = self._models.optimizers()
-        look.optimizers = list(map(weakref.ref, in_use))
+        look.optimizers = [(weakref.ref(each), self._describe(each)) for each in in_use]
         holders = [list(map(id, parameters_of([each]))) for each in in_use]
         known = self._subjects
         if known is None or known.holders != holders or list(map(id, known.tensors())) != list(map(id, tensors)):
@@ -161,10 +163,9 @@ class WeightWatch:
             "idle": sampler.sums(np.asarray(subjects.idle_looks) >= LOOKS_THAT_MAKE_AN_ELEMENT_IDLE) / sampler.counts,
         }
 
-    def _describe(self, optimizer: Optimizer | None) -> Updater:
-        if optimizer is None:
-            return Updater("an optimizer", None, None, False)
-        built, stepped = self._models.definitions.site_of(optimizer), self._step_sites.get(optimizer)
+    def _describe(self, optimizer: Optimizer) -> Updater:
+        built, place = self._models.definitions.site_of(optimizer), self._step_places.get(optimizer)
+        stepped = self._sites.site(place).id if place else None
         return Updater(type(optimizer).__name__, built, stepped, optimizers.rounds_each_step(optimizer))
 
 

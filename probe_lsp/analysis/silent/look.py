@@ -1,0 +1,94 @@
+"""One deep step of training as the rules see it, and what they know of the run around it."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from probe_lsp.analysis.silent.layout import Layout
+from probe_lsp.thresholds import Thresholds
+from probe_lsp.trace.records import Deep, Related, Site, Updater, Weight, Weights
+from probe_lsp.trace.stats import UpdateStats
+
+RECENT_STEPS = 16
+
+
+class Trained(NamedTuple):
+    """A weight, and what one step did to it."""
+
+    weight: Weight
+    stats: UpdateStats
+
+    @property
+    def key(self) -> Hashable:
+        return self.weight.name, self.weight.slot, self.weight.site
+
+    @property
+    def node(self) -> int | None:
+        return None if math.isnan(self.stats.node) else int(self.stats.node)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.stats.update > 0 or self.stats.drift > 0
+
+
+class Look:
+    def __init__(self, layout: Layout, deep: Deep, weights: Weights | None, loss_scale: float) -> None:
+        self.layout, self.step, self.loss_scale = layout, deep.step, loss_scale
+        self.values, self.gradients = deep.values.rows(), deep.gradients.rows()
+        self.trained: list[Trained] = []
+        self.updaters: list[Updater] = []
+        self.passes = 0
+        if deep.updates and weights and weights.id == deep.updates.weights:
+            self.trained = list(map(Trained, weights.weights, deep.updates.rows.update_rows()))
+            self.updaters, self.passes = weights.updaters, deep.updates.passes
+        self.weight_at = {each.node: each for each in self.trained if each.node is not None}
+
+    def has_gradient(self, node: int) -> bool:
+        """Whether the backward pass came by, be it with zeros."""
+        return not math.isnan(self.gradients[node].nan)
+
+    def gradient_norm(self, node: int) -> float:
+        """NaN if it has none."""
+        return self.weight_at[node].stats.gradient if node in self.weight_at else self.gradients[node].norm
+
+    def rms(self, node: int) -> float:
+        return self.values[node].norm / math.sqrt(self.layout.size(node) or 1)
+
+    def zero_share(self, node: int, of_gradient: bool = False) -> float:
+        return (self.gradients if of_gradient else self.values)[node].zero / (self.layout.size(node) or 1)
+
+    def is_set_aside(self, weight: Weight) -> bool:
+        """A module in evaluation mode beside others that train is frozen on purpose."""
+        optimized = (each.weight for each in self.trained if each.weight.updater is not None)
+        return not weight.training and any(each.training for each in optimized)
+
+
+@dataclass
+class Context:
+    thresholds: Thresholds
+    sites: dict[int, Site] = field(default_factory=dict)
+    # The class of each module, by its path.
+    classes: dict[str, str] = field(default_factory=dict)
+    parameter_names: dict[int, list[str]] = field(default_factory=dict)
+    first_loss: float = math.nan
+    losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
+
+    def is_in_a_library(self, site: int | None) -> bool:
+        return site in self.sites and self.sites[site].library is not None
+
+    def line_of(self, site: int) -> tuple[str, int] | None:
+        place = (found := self.sites.get(site)) and (found.library or found.user)
+        return (place.file, place.line) if place else None
+
+    def related(self, site: int | None, message: str) -> list[Related]:
+        found = None if site is None else self.sites.get(site)
+        place = found and (found.user or found.library)
+        return [Related(place, message)] if place else []
+
+    def has_learnt(self) -> bool:
+        """Whether the loss has at least halved."""
+        return bool(self.losses) and min(loss for _, loss in list(self.losses)[-4:]) < self.first_loss / 2

@@ -1,0 +1,147 @@
+"""Faults in how the loop joins gradients to optimizers: stale-gradient, not-optimized and no-update."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from probe_lsp.analysis.phrases import number, plural
+from probe_lsp.analysis.silent.look import Context, Look, Trained
+from probe_lsp.analysis.silent.signs import Rule, Sign, names_of, sign_on, verb
+from probe_lsp.trace.records import Updater
+
+LEAST_STALE_STEPS = 3
+LEAST_PASSES_WITHOUT_A_STEP = 8
+# As a share of its peak, a learning rate this low has run out.
+_SPENT_RATE = 1e-6
+
+
+class StaleGradient(Rule):
+    survives_a_fault = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._steps: dict[Hashable, list[int]] = {}
+
+    def look(self, look: Look) -> Iterator[Sign]:
+        for index, updater in enumerate(look.updaters):
+            own = [each for each in look.trained if each.weight.updater == index and each.stats.applied > 0]
+            steps = self._steps.setdefault(updater.built, [])
+            if stale := [each for each in own if each.stats.stale]:
+                steps[LEAST_STALE_STEPS - 1 :] = [look.step]
+                which = "the gradients" if len(stale) == len(own) else f"the gradient of {names_of(stale)}"
+                sign = sign_on(
+                    "stale-gradient",
+                    updater,
+                    f"{updater.name} applies earlier steps' gradients again: nothing cleared {which} "
+                    "between its last step and this step's backward pass",
+                    "call this optimizer's zero_grad() before each step's first backward pass",
+                    at_step=True,
+                )
+                sign.since, sign.is_structural = steps[0], True
+                sign.looks = 1 if len(steps) == LEAST_STALE_STEPS else 4 * LEAST_STALE_STEPS
+                yield sign
+
+
+class NotOptimized(Rule):
+    survives_a_fault = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._moved: set[Hashable] = set()
+        self._left_out: dict[Hashable, Trained] = {}
+
+    def look(self, look: Look) -> list[Sign] | None:
+        if not look.trained:
+            return None
+        self._moved.update(each.key for each in look.trained if each.has_moved)
+        outside = (each for each in look.trained if each.weight.updater is None and each.key not in self._moved)
+        self._left_out = {each.key: each for each in outside if each.stats.gradient > 0 or each.key in self._left_out}
+        updaters = [each for each in look.updaters if each.stepped is not None]
+        if not updaters:
+            return []
+        left_out = list(self._left_out.values())
+        set_aside = [each for each in left_out if look.is_set_aside(each.weight)]
+        if meant := [each for each in left_out if each not in set_aside]:
+            return [self._sign(look, meant, updaters[0])]
+        signs = [self._sign(look, set_aside, updaters[0])] if set_aside else []
+        for sign in signs:
+            sign.severity, sign.key = "info", "set aside"
+        return signs
+
+    def _sign(self, look: Look, weights: list[Trained], updater: Updater) -> Sign:
+        first = weights[0]
+        what = f"{names_of(weights)} {verb(weights, 'gets', 'get')} gradients, but no optimizer holds "
+        what += verb(weights, "it", "them")
+        remedy = "pass them to the optimizer, or call requires_grad_(False) if they are meant to stay as they are"
+        sign = sign_on("not-optimized", updater, what, remedy)
+        sign.module, sign.patient, sign.is_structural, sign.key = first.weight.module or None, True, True, None
+        made = first.weight.site
+        if made is None and first.node is not None:
+            made = look.layout.nodes[first.node].site
+        orphans = [each for each in look.trained if is_orphan(each)]
+        is_used_in_a_module = first.node is not None and bool(look.layout.nodes[first.node].module)
+        is_unregistered = first.weight.slot is None and is_used_in_a_module
+        if is_unregistered:
+            sign.what += ": model.parameters() does not list what a plain list, dict or tensor holds, or forward builds"
+            sign.remedy = "build it in __init__, as an nn.Parameter or in an nn.ModuleList or nn.ModuleDict"
+        elif orphans:
+            sign.what += f": {updater.name} holds {plural(len(orphans), 'tensor')} that the model no longer uses"
+            sign.remedy = "build the optimizer after the model's last change, copy or conversion"
+        is_layers_fault = is_unregistered or (orphans and len(orphans) < len(look.trained) / 2)
+        if is_layers_fault and made is not None:
+            sign.site, sign.related = made, self.context.related(sign.site, "the optimizer is built here")
+        else:
+            sign.related = self.context.related(made, f"{first.weight.name} is made here")
+        return sign
+
+
+def is_orphan(each: Trained) -> bool:
+    """An optimizer holds it, but no model does, and no call used it."""
+    is_unused = each.node is None and not each.stats.gradient >= 0
+    return is_unused and each.weight.updater is not None and each.weight.slot is None
+
+
+class NoUpdate(Rule):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._moved: set[Hashable] = set()
+        self._peak_rates: dict[Hashable, float] = {}
+
+    def look(self, look: Look) -> list[Sign] | None:
+        if not look.trained:
+            return None
+        self._moved.update(each.key for each in look.trained if each.has_moved and each.stats.applied != 0)
+        signs = []
+        for index, updater in enumerate(look.updaters):
+            own = [each for each in look.trained if each.weight.updater == index and each.stats.gradient > 0]
+            if own and (sign := self._sign(look, updater, own)):
+                sign.patient = look.passes < LEAST_PASSES_WITHOUT_A_STEP or any(
+                    each.stepped is not None for each in look.updaters
+                )
+                signs.append(sign)
+        return signs
+
+    def _sign(self, look: Look, updater: Updater, own: list[Trained]) -> Sign | None:
+        rate = max((each.stats.rate for each in own if each.stats.rate >= 0), default=None)
+        peak = self._peak_rates[updater.built] = max(rate or 0.0, self._peak_rates.get(updater.built, 0.0))
+        if peak and rate is not None and rate < peak * _SPENT_RATE:
+            what = f"{updater.name}'s learning rate fell from {number(peak)} to {number(rate)}, and stays there"
+            remedy = "check the schedule's length, and whether its step() belongs to the epoch and not the batch"
+            return sign_on("no-update", updater, what, remedy)
+        still = [each for each in own if each.key not in self._moved]
+        if updater.stepped is None and len(still) == len(own):
+            what = f"{names_of(own)} {verb(own, 'gets', 'get')} gradients, but {updater.name}.step() is never called"
+            sign = sign_on("no-update", updater, what, "call its step() after the backward pass")
+        elif stalled := [each for each in still if each.stats.applied == 0]:
+            what = f"the gradient of {names_of(stalled)} is cleared between the backward pass and {updater.name}.step()"
+            sign = sign_on("no-update", updater, what, "call zero_grad() before backward() or after step()", True)
+        elif stalled := [each for each in still if each.stats.rate == 0]:
+            what = f"{names_of(stalled)} {verb(stalled, 'does', 'do')} not move: the learning rate stays at 0"
+            sign = sign_on("no-update", updater, what, "check the rate, and that its scheduler's step() is called")
+        else:
+            return None
+        # Either is also a way to freeze a part of a model.
+        if updater.stepped is not None and len(stalled) < len(own):
+            sign.severity = "info"
+        sign.is_structural = True
+        return sign
