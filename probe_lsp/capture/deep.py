@@ -12,6 +12,7 @@ from torch import Tensor
 
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, PARAMETER
 from probe_lsp.capture.nests import is_plain_data
+from probe_lsp.capture.sketcher import Sketcher
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import dtype_name, shape_of
 from probe_lsp.numerics.on_cpu import Kernel
@@ -40,6 +41,7 @@ class DeepStep:
         # The guard vouches for the weights, unless it sees only this rank's shard of them.
         self.measures_parameters = False
         self.failure: Exception | None = None
+        self.sketcher: Sketcher | None = None
         self._batch = StatsBatch(_most_waiting_bytes(), cpu_kernel)
         self._value_rows: list[int] = []
         self._gradient_rows: dict[int, int] = {}
@@ -109,6 +111,8 @@ class DeepStep:
         node, version = len(self.nodes), version_of(tensor)
         self.nodes.append((op, site, module, edges, dtype_name(tensor), shape_of(tensor)))
         self._value_rows.append(row)
+        if self.sketcher:
+            self.sketcher.add(tensor, op)
         self._node_of[id(tensor)] = (weakref.ref(tensor), version, node)
         if node >= MOST_NODES:
             self.is_recording = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -15,6 +16,7 @@ from probe_lsp.capture.headroom import Headroom
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.signatures import Signatures
 from probe_lsp.capture.sites import Sites
+from probe_lsp.capture.sketcher import Sketcher
 from probe_lsp.capture.weight_watch import WeightWatch
 from probe_lsp.numerics.on_cpu import load_kernel
 from probe_lsp.trace.records import Deep, Graph, GraphNode
@@ -31,6 +33,7 @@ class DeepSteps:
         self._policy, self._recorder, self._sites, self._weights = policy, recorder, sites, weights
         self.signatures = Signatures(recorder.define)
         self.current: DeepStep | None = None
+        self.sketcher_for: Callable[[DeepStep, int, bool], Sketcher | None] = lambda *_: None
         # Steps that the user has asked for, whatever the policy.
         self.requested = 0
         self._extra = 0
@@ -55,6 +58,7 @@ class DeepSteps:
             # The kernel's memory and loading time pay only when every step is deep, and on the CPU.
             wants_kernel = self._policy == "always" and not torch.cuda.is_initialized()
             self.current = DeepStep(load_kernel() if wants_kernel else None)
+            self.current.sketcher = self.sketcher_for(self.current, step, is_routine)
 
     def finish(self, step: int, faulty: bool) -> None:
         deep = self.current
@@ -67,7 +71,8 @@ class DeepSteps:
                 self._graph_parts, self._graph = parts, self._graph + 1
                 self._recorder.define(Graph(self._graph, [GraphNode(*node) for node in deep.nodes], *parts[1:]))
             updates = self._weights.finish(deep)
-            self._recorder.add(Deep(step, self._graph, values, gradients, faulty, updates))
+            sketch = deep.sketcher.read() if deep.sketcher else None
+            self._recorder.add(Deep(step, self._graph, values, gradients, faulty, updates, sketch=sketch))
             if updates and not faulty:
                 self._look_for_headroom = self._headroom.next_look(step, deep.nodes, statistics[0])
                 if self._weights.saw_a_stall:

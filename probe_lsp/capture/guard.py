@@ -232,6 +232,8 @@ class Guard:
             norms = check.norms.read()
             bad = nonfinite_positions(norms)
             if isinstance(check, UpdateCheck):
+                if check.writes:
+                    self._baseline.note_writes(check.tensors, bad)
                 if bad and not self.spoiled_pass and self._triage.updates.bad_update(check, bad):
                     self.saw_fault, self.spoiled_pass = True, check
                 continue

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from probe_lsp.capture import skipping
 from probe_lsp.capture.alarms import Alarms
 from probe_lsp.capture.baseline import Baseline
 from probe_lsp.capture.clock import Clock
+from probe_lsp.capture.comparison import Comparison
 from probe_lsp.capture.deep import DeepStep
 from probe_lsp.capture.deep_steps import DeepSteps
 from probe_lsp.capture.guard import Backward, Guard
@@ -43,6 +44,9 @@ from probe_lsp.options import Options
 from probe_lsp.settings import load_settings
 from probe_lsp.trace.records import Gap
 
+if TYPE_CHECKING:
+    from probe_lsp.capture.perturbation.perturber import Perturber
+
 # Training takes at least four times the weights' memory, so this is about 1% of it.
 TAPE_BYTES_PER_WEIGHT_BYTE = 0.04
 MOST_DEEP_INFERENCE_CALLS_IN_A_STEP = 8
@@ -63,6 +67,8 @@ class Session:
         self.weights = WeightWatch(self.models, self.sites, self.recorder.define)
         self.deep_steps = DeepSteps(options.deep, self.recorder, self.sites, self.weights)
         self.ranks: Ranks | None = None
+        self.comparison = Comparison(options, self.recorder, self.models, self.sites, self.tape)
+        self.deep_steps.sketcher_for = self.comparison.sketcher_for
         self._steering: Steering = Steering(Path(options.run), self.deep_steps, lambda: self.ranks)
         around = Surroundings(
             lambda: time.monotonic() - self._step_began,
@@ -84,6 +90,16 @@ class Session:
         self._may_defer = options.on_fault == "continue"
         # Calls without a gradient, such as a teacher's, that may still belong to the first training step.
         self._calls_before_first_backward = 0
+        self.perturber: Perturber | None = None
+        self._steering.on_perturb = lambda steps, modes: self._load_perturber().request(steps, modes)
+        if options.perturb or options.fix:
+            self._load_perturber()
+
+    def _load_perturber(self) -> Perturber:
+        from probe_lsp.capture.perturbation.perturber import Perturber
+
+        self.perturber = self.perturber or Perturber(self)
+        return self.perturber
 
     def _poll(self) -> None:
         if self.ranks:
@@ -175,6 +191,7 @@ class Session:
             root.habits.begin_lesson(module)
 
     def _meet(self, root: Root, module: Module) -> None:
+        self.comparison.setups.meet_model(root)
         self._baseline.meet([*root.parameters(), *root.buffers()])
         if root.parameter_names:
             self.recorder.start()
@@ -225,6 +242,8 @@ class Session:
         checked = [each for each in outputs if each.is_floating_point() and (is_model or not each.dim())]
         is_checked = bool(checked) and (is_model or not call.modes[0])
         if is_checked:
+            if self.perturber and is_model and not self.clock.has_trained:
+                self.perturber.after_inference(call, checked)
             self.guard.check_outputs(call, checked, self.clock.step)
         if is_model and outputs and not self.clock.has_trained:
             if self._calls_before_first_backward and self.models.idle_optimizers():
@@ -251,7 +270,8 @@ class Session:
 
     def after_backward(self, backward: Backward) -> None:
         clock, guard = self.clock, self.guard
-        if self.tape.defers and guard.passes_at_once(backward, clock.step):
+        may_be_short = self.tape.defers and not (self.perturber and self.perturber.is_due())
+        if may_be_short and guard.passes_at_once(backward, clock.step):
             clock.has_backward, self.tape.has_new_writes = True, False
             return
         if backward.enclosing:
@@ -267,6 +287,8 @@ class Session:
             self._end_step(is_late=True)
         clock.begin_training()
         self.recorder.start()
+        if self.perturber:
+            self.perturber.after_backward(backward, reach, place)
         clock.note_backward(guard.check_backward(backward, reach, clock.step, place), backward.enclosing is not None)
         if not clock.sees_optimizer_steps:
             clock.last_update = (clock.step, place)
@@ -292,6 +314,7 @@ class Session:
         if self.clock.has_stepped(optimizer):
             self._end_step()
         self.models.engage(optimizer)
+        self.comparison.setups.meet_optimizer(optimizer)
         self.clock.note_optimizer_hook()
         if self.guard.pending:
             self.guard.resolve()
@@ -412,6 +435,8 @@ class Session:
         ranks, self.ranks = self.ranks, None
         if ranks:
             ranks.close()
+        if self.perturber:
+            self.perturber.close()
         self.deep_steps.current = self.weights.look = None
         self.guard.pending.clear()
         self.tape.clear()

@@ -301,9 +301,11 @@ class Tape:
         return None
 
     def _note_written_weight(self, target: Tensor) -> None:
-        maker = self.maker_of(target)
-        is_alias = maker is not None and maker.name in ("data", "detach") and maker.uses
-        for each in (target, internals.base_of(target), maker.uses[0].value() if maker and is_alias else None):
+        aliases, maker = [target, internals.base_of(target)], self.maker_of(target)
+        while maker is not None and maker.name in ("data", "detach") and maker.uses:
+            aliases.append(maker.uses[0].value())
+            maker = maker.uses[0].value.call
+        for each in aliases:
             if isinstance(each, Parameter):
                 self.written_weights[id(each)] = weakref.ref(each)
 

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from probe_lsp.trace.calls import Signature
+from probe_lsp.trace.sketches import Setup, Sketch
 from probe_lsp.trace.stats import Packed, Stats
 
 Severity = Literal["error", "warning", "info"]
@@ -154,6 +155,7 @@ class Deep(_Record, frozen=True):
     gradients: Packed
     faulty: bool
     updates: Updates | None = None
+    sketch: Sketch | None = None
 
 
 class LayerAtSpike(_Part, frozen=True):
@@ -271,7 +273,7 @@ class End(_Record, frozen=True):
     time: float
 
 
-_Definition = Header | Source | Site | Model | Parameters | Weights | Graph | Signature
+_Definition = Header | Setup | Source | Site | Model | Parameters | Weights | Graph | Signature
 Record = _Definition | Step | Deep | Spike | Perturbed | Finding | Repeat | Gap | Omitted | End
 
 
