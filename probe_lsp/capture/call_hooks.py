@@ -36,17 +36,18 @@ class CallHooks:
 
     def _module_call(self, original: Function) -> Function:
         """As `intercept`, with a shorter way for the inner modules of a guarded step."""
-        gate, investigator = self._gate, self._session.investigator
+        gate, investigator, call = self._gate, self._session.investigator, self._call
 
-        def __call__(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        # torch's profiler takes the local named `self` in this frame for the module.
+        def __call__(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
-                return original(module, *args, **kwargs)
+                return original(self, *args, **kwargs)
             try:
                 if not gate.passing:
-                    return self._call(original, module, type(module).__name__, args, kwargs, sys._getframe(1))
+                    return call(original, self, type(self).__name__, args, kwargs, sys._getframe(1))
                 if investigator.replay and get_ident() == gate.thread_id:
-                    return investigator.replay.call_module(original, module, args, kwargs)
-                return original(module, *args, **kwargs)
+                    return investigator.replay.call_module(original, self, args, kwargs)
+                return original(self, *args, **kwargs)
             except BaseException as error:
                 hide_frames(error)
                 raise

@@ -59,7 +59,8 @@ class Inventory:
             name, owner = owners.get(key, (f"a tensor of shape {list(shape)}", None))
             name, slot = slots.get(key, (name, None))
             path = "" if owner is None else paths.get(id(owner)) or models.path_of(owner) or type(owner).__name__
-            built = None if owner is None or type(tensor) is Tensor else models.definitions.site_of(owner)
+            # A copied module's parameters were made by no line of their own.
+            built = models.definitions.site_of(owner) if owner is not None and slot else None
             site = self._sites.site(places[key]).id if key in places else built
             is_training = owner is None or owner.training
             weights.append(Weight(name, path, dtype_name(tensor), shape, site, slot, holders.get(key), is_training))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -159,11 +158,6 @@ class Models:
             self._idle = [*map(weakref.ref, self.idle_optimizers()), weakref.ref(optimizer)]
             self.definitions.note_construction(optimizer)
         self._uncovered.clear()
-
-    def adopt_existing_optimizers(self) -> None:
-        for each in gc.get_objects():
-            if issubclass(type(each), Optimizer) and "param_groups" in each.__dict__:
-                self.note_optimizer(each)
 
     def adopt_optimizers_of(self, other: Models) -> None:
         self._idle = [*other._optimizers, *other._idle]

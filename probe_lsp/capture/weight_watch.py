@@ -122,7 +122,7 @@ class WeightWatch:
             self.saw_a_stall = bool(((columns["update"] == 0) & (np.array(columns["gradient"]) > 0)).any())
         nodes = {id(leaf_behind(each)): node for use, node in deep.borrowed.values() if (each := use()) is not None}
         columns["node"] = [nodes.get(key, math.nan) for key in subjects.keys]
-        updaters = [self._describe(each) if (each := reference()) else first for reference, first in look.optimizers]
+        updaters = [self._describe(alive) if (alive := reference()) else first for reference, first in look.optimizers]
         if (subjects.weights, updaters) != (self._record.weights, self._record.updaters):
             self._record = Weights(self._record.id + 1, subjects.weights, updaters)
             self._define(self._record)
