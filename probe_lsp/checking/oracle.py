@@ -1,0 +1,202 @@
+"""What the right answers to a trial are, and how far from them an honest kernel may be.
+
+Each allowance is a largest error in one result. The first, from the dtype alone, is enough for most; the others cost
+more calls of the reference and are worked out only when it is not.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from probe_lsp.checking.trials import Pass, Trial, is_inexact
+from probe_lsp.numerics.error_metrics import significant_bits, unit_roundoff
+
+# How many roundings an honest kernel's error may add up to. A half-precision one cannot be allowed many, or nothing
+# would be left to check; fast exponentials and long formulas in float32 need more.
+ROUNDINGS_IN_HALF = 8
+ROUNDINGS_IN_FULL = 64
+TIMES_THE_REFERENCES_OWN_ERROR = 4
+_CPU = torch.device("cpu")
+
+
+class Oracle:
+    """The results are the outputs, then the `written` inputs, then the gradients that flow from `roots`."""
+
+    def __init__(
+        self, trial: Trial, written: list[int], roots: list[int], outputs: list[Tensor], native: list[Tensor] | None
+    ) -> None:
+        """`outputs` are the kernel's, and `native` is the reference's own results in the kernel's dtypes."""
+        self._trial, self._written, self._roots, self._native = trial, written, roots, native
+        self._root_dtypes = [outputs[each].dtype for each in roots]
+        self._forward_results = len(outputs) + len(written)
+        self._device = _CPU if trial.is_own_reference or trial.device.type == "mps" else trial.device
+        dtypes = [each.dtype for each in (*trial.values, *outputs) if is_inexact(each) and each.dtype.itemsize > 1]
+        self._dtype = min([*dtypes, trial.computes_in or torch.float64], key=significant_bits)
+        roundings = ROUNDINGS_IN_HALF if significant_bits(self._dtype) < 16 else ROUNDINGS_IN_FULL
+        self._slack = roundings * unit_roundoff(self._dtype)
+        self._generator = torch.Generator("cpu").manual_seed(trial.seed)
+        self._width: torch.dtype | None = torch.float64
+        self.exact = self._widest_results()
+
+    def cheap_allowance(self, result: int, dtype: torch.dtype) -> float:
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return 0.0
+        # A sum in float32 or float64 may be taken in any order.
+        accumulator = torch.float64 if significant_bits(self._dtype) > 24 else torch.float32
+        share = max(self._slack, 2 * unit_roundoff(dtype)) + self._longest_sum(result) * unit_roundoff(accumulator) / 4
+        # Subnormal float16 numbers are in everyday use. Those of the others are often flushed to 0.
+        floor = max(_least_step(each) for each in (dtype, self._dtype))
+        return share * peak(self.exact[result]) + floor
+
+    def allowance(self, result: int, dtype: torch.dtype) -> float:
+        exact = self.exact[result]
+        own_error = peak(_difference(self._native[result], exact)) if self._native else 0.0
+        response = self._responses[result]
+        if self._trial.has_exact_values and self._native and not own_error and result < self._forward_results:
+            response = 0.0
+        if not (dtype.is_floating_point or dtype.is_complex):
+            # A tie or a boundary, which a kernel may settle either way.
+            return math.inf if response or own_error else 0.0
+        return self.cheap_allowance(result, dtype) + max(
+            2 * response, TIMES_THE_REFERENCES_OWN_ERROR * own_error, self._slack * self._typical_sizes[result]
+        )
+
+    def is_near_overflow(self, result: int) -> bool:
+        """Whether the reference itself gives way on values a little larger, so that the order of operations decides."""
+        data = self._trial.values
+        if self._native is None or max(map(peak, data)) < 8:
+            return False
+        larger = [
+            (4 * each.double()).clamp(torch.finfo(each.dtype).min, torch.finfo(each.dtype).max).to(each.dtype)
+            if each.is_floating_point()
+            else each
+            for each in data
+        ]
+        found = self._try(larger, width=None)
+        return found is not None and _count_finite(found[result]) < _count_finite(self._native[result])
+
+    def _widest_results(self) -> list[Tensor]:
+        """A reference may have weights of its own, or cast only some of its arguments."""
+        if self._native is None:
+            return self._results(self._trial.values, self._width)
+        for width in (torch.float64, torch.float32):
+            found = self._try(self._trial.values, width)
+            if found is not None and [each.shape for each in found] == [each.shape for each in self._native]:
+                self._width = width
+                return found
+        self._width = None
+        return self._native
+
+    def _longest_sum(self, result: int) -> float:
+        if self._trial.is_elementwise and all(each.shape == self.exact[0].shape for each in self._trial.values):
+            return 0
+        tensors = [*self._trial.values, *self.exact]
+        folded = max(each.numel() for each in tensors) / max(1, self.exact[result].numel())
+        return max(folded, *(size for each in tensors for size in each.shape), 0)
+
+    @functools.cached_property
+    def _responses(self) -> list[float]:
+        """How far the results move when each input is off by a few roundings: the reference's conditioning."""
+        data = self._trial.values
+        found = self._responses_of(data, self.exact) or [0.0] * len(self.exact)
+        for neighbour, results in self._neighbours:
+            found = list(map(max, found, self._responses_of(neighbour, results) or found))
+        return found
+
+    def _responses_of(self, data: list[Tensor], exact: list[Tensor]) -> list[float] | None:
+        found = []
+        for _ in range(2):
+            seed = int(torch.randint(1 << 31, (), generator=self._generator, device="cpu"))
+            # Both ways, so that any tie is broken and any boundary nearby is crossed.
+            for direction in (1, -1):
+                moved = self._try(data, self._width, nudge=(seed, direction * self._slack / 2))
+                if moved is not None and [each.shape for each in moved] == [each.shape for each in exact]:
+                    found.append([peak(_difference(*pair)) for pair in zip(moved, exact, strict=True)])
+        return [max(each) for each in zip(*found, strict=True)] or None
+
+    @functools.cached_property
+    def _neighbours(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        return [(data, found) for data in self._trial.neighbours() if (found := self._try(data, self._width))]
+
+    @functools.cached_property
+    def _typical_sizes(self) -> list[float]:
+        """A result that is small by chance, or in a saturated tail, has the rounding errors of an ordinary one."""
+        found = [self._try(data, self._width) for data in self._ordinary_variants()]
+        found += [results for _, results in self._neighbours]
+        sizes = [[peak(each) for each in results] for results in found if results]
+        return [max(each) for each in zip(*sizes, [0.0] * len(self.exact), strict=True)]
+
+    def _ordinary_variants(self) -> Iterator[list[Tensor]]:
+        data = self._trial.values
+        for number, tensor in enumerate(data):
+            if is_inexact(tensor):
+                ordinary = self._signed_noise(tensor, self._generator) * min(1.0, peak(tensor))
+                for variant in (ordinary, -ordinary):
+                    yield [*data[:number], variant.to(tensor.dtype), *data[number + 1 :]]
+
+    def _try(
+        self, data: Sequence[Tensor], width: torch.dtype | None, nudge: tuple[int, float] | None = None
+    ) -> list[Tensor] | None:
+        try:
+            found = self._results(data, width, nudge)
+        except Exception:
+            return None
+        return found if len(found) == len(self._native or self.exact) else None
+
+    def _results(
+        self, data: Sequence[Tensor], width: torch.dtype | None, nudge: tuple[int, float] | None = None
+    ) -> list[Tensor]:
+        generator = torch.Generator("cpu").manual_seed(nudge[0] if nudge else 0)
+
+        def prepared(tensor: Tensor) -> Tensor:
+            if not is_inexact(tensor):
+                return tensor
+            dtype = tensor.dtype if width is None else width.to_complex() if tensor.is_complex() else width
+            tensor = tensor.to(dtype)
+            if nudge is None:
+                return tensor
+            # A zero is moved too, since the derivative of a function with a corner there is anyone's choice.
+            step = tensor.where(tensor != 0, 1e-25) * (self._signed_noise(tensor, generator) * nudge[1])
+            return (tensor + step.where(step.isfinite(), 0)).to(dtype)
+
+        trial = self._trial
+        call = Pass(trial, trial.reference, [*map(prepared, data)], self._device, bool(self._roots), is_laid_out=False)
+        roots = [
+            torch.empty(call.outputs[each].shape, dtype=dtype, device="meta")
+            for each, dtype in zip(self._roots, self._root_dtypes, strict=True)
+        ]
+        results = call.results(self._written)
+        return [each.cpu() for each in results + call.gradients(self._roots, [*map(prepared, trial.incoming(roots))])]
+
+    @staticmethod
+    def _signed_noise(like: Tensor, generator: torch.Generator) -> Tensor:
+        """From 0.5 to 1 in size."""
+        uniform = torch.rand(like.shape, generator=generator, dtype=torch.float64, device="cpu") - 0.5
+        return uniform + 0.5 * uniform.sign()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(widened(tensor).abs().nan_to_num(0, 0).max()) if tensor.numel() else 0.0
+
+
+def _difference(one: Tensor, other: Tensor) -> Tensor:
+    return widened(one) - widened(other)
+
+
+def _count_finite(tensor: Tensor) -> int:
+    return int(widened(tensor).isfinite().sum())
+
+
+def _least_step(dtype: torch.dtype) -> float:
+    limits = torch.finfo(dtype)
+    return limits.tiny * (4 * limits.eps if limits.tiny > 1e-30 else 4)

@@ -1,0 +1,22 @@
+"""How large the tensors get that a piece of code makes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from probe_lsp.numerics import torch_internals as internals
+
+
+class LargestTensor(internals.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.elements = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for each in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(each, Tensor):
+                self.elements = max(self.elements, each.numel())
+        return result
