@@ -14,6 +14,7 @@ from safetensors.numpy import save
 
 from probe_lsp.analysis.drawing import draw_like
 from probe_lsp.analysis.recorded_calls import RecordedCall, faulty_call
+from probe_lsp.analysis.repro_offer import RULES_ABOUT_CALLS
 from probe_lsp.analysis.repro_script import script_for
 from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import Printer
@@ -29,11 +30,6 @@ _HOW_IT_WAS_TURNED_BACK = "The weight and state are from after the step, with th
 
 class NoRepro(ProbeError):
     """The run does not hold what a script would need."""
-
-
-def may_have_repro(finding: Finding) -> bool:
-    """Whether it is worth offering. Only `write_repro` can tell for sure, since it reads the run."""
-    return finding.tensors is not None or (finding.rule.startswith("nonfinite") and finding.exact)
 
 
 def finding_by_id(run: Run, prefix: str) -> Finding:
@@ -78,7 +74,7 @@ def _ingredients(run: Run, finding: Finding) -> tuple[Recipe, bytes, str | None]
         recipe, path = saved
         is_step = any(call.function.startswith("torch.optim.") for call in recipe.calls)
         return recipe, path.read_bytes(), _HOW_IT_WAS_TURNED_BACK if is_step else None
-    if not finding.rule.startswith(("nonfinite", "precision")):
+    if not finding.rule.startswith(RULES_ABOUT_CALLS):
         raise NoRepro(f"a {finding.rule} finding is about how training goes, which no single call can show")
     if not finding.exact:
         raise NoRepro(f"finding {finding.id} is not narrowed down to one call: run again with --deep always")
