@@ -35,9 +35,9 @@ async function pickProcess(cli: Cli, watched: boolean): Promise<Process | undefi
     .sort((a, b) => Number(isInWorkspace(b)) - Number(isInWorkspace(a)))
     .map((each) => ({
       ...each,
-      label: literal(each.command),
-      description: `${each.pid}`,
-      detail: literal(each.directory),
+      // The interpreter's folder would push the script out of sight.
+      label: literal(each.command.replace(/^\S*\//, "")),
+      detail: literal(`process ${each.pid} in ${each.directory}`),
     }));
   if (choices.length === 0) {
     inform(watched ? "probe is watching no process." : "There is no PyTorch process of yours left to attach to.");
@@ -45,7 +45,6 @@ async function pickProcess(cli: Cli, watched: boolean): Promise<Process | undefi
   }
   return vscode.window.showQuickPick(choices, {
     placeHolder: watched ? "The process to stop watching" : "The process to watch",
-    matchOnDescription: true,
     matchOnDetail: true,
   });
 }

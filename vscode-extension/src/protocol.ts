@@ -17,6 +17,8 @@ export interface Run {
   errors: number;
   warnings: number;
   notes: number;
+  /** What probe could not watch. */
+  gaps: string[];
   shown: boolean;
   pinned: boolean;
 }
@@ -38,9 +40,9 @@ export interface Finding {
   severity: Severity;
   title: string;
   message: string;
-  step: number | null;
+  step: number;
   count: number;
-  rank: number | null;
+  rank: number;
   module: string | null;
   /** The expression has been edited since the run. */
   stale: boolean;

@@ -1,5 +1,7 @@
 /** The life of the `probe lsp` process, and the status that it last reported. */
 
+import { createInterface } from "node:readline";
+import type { Readable } from "node:stream";
 import * as vscode from "vscode";
 import {
   ExecuteCommandRequest,
@@ -116,6 +118,8 @@ export class Server {
 }
 
 function createClient(executable: string, log: vscode.LogOutputChannel): LanguageClient {
+  // The client would log each line of stderr as an error.
+  const logLines = (input: Readable) => createInterface(input).on("line", (line) => log.info(line));
   return new LanguageClient(
     "probe",
     "probe",
@@ -125,6 +129,7 @@ function createClient(executable: string, log: vscode.LogOutputChannel): Languag
       initializationOptions: () => vscode.workspace.getConfiguration("probe"),
       synchronize: { configurationSection: "probe" },
       outputChannel: log,
+      stdioOptions: { stdout: logLines, stderr: logLines },
       revealOutputChannelOn: RevealOutputChannelOn.Never,
     },
   );

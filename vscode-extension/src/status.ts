@@ -37,5 +37,8 @@ function summary(run: Run): string {
 function details(run: Run): string {
   const start = describeStart(run);
   const facts = [start && `started ${start}`, counted(run.processes, "process", "processes"), run.pinned && "pinned"];
-  return joined([`probe: ${run.program}`, joined(facts, ", "), run.path], "\n");
+  return joined(
+    [`probe: ${run.program}`, joined(facts, ", "), run.path, ...run.gaps.map((gap) => `not watched: ${gap}`)],
+    "\n",
+  );
 }

@@ -18,13 +18,17 @@ import { counted, describeFindings, describeStart, joined, programName, STATE_IC
 
 const { Collapsed, Expanded, None } = vscode.TreeItemCollapsibleState;
 
+interface Gap {
+  gap: string;
+}
+
 export function showViews(server: Server): vscode.Disposable {
   const onDidChangeTreeData = server.onDidRevise;
-  const findings = vscode.window.createTreeView<Finding | Related>("probe.findings", {
+  const findings = vscode.window.createTreeView<Finding | Related | Gap>("probe.findings", {
     treeDataProvider: {
       onDidChangeTreeData,
-      getChildren: (parent) => (parent ? (parent as Finding).related : server.list(findingsRequest, {})),
-      getTreeItem: (node) => ("rule" in node ? findingItem(node, server.run) : relatedItem(node)),
+      getChildren: (parent) => (parent ? (parent as Finding).related : findingsAndGaps(server)),
+      getTreeItem: (node) => ("rule" in node ? findingItem(node) : "gap" in node ? gapItem(node) : relatedItem(node)),
     },
   });
   return vscode.Disposable.from(
@@ -50,22 +54,25 @@ export function showViews(server: Server): vscode.Disposable {
   );
 }
 
-function findingItem(finding: Finding, run: Run | null): vscode.TreeItem {
-  const when = joined([
-    finding.step !== null && `step ${finding.step}`,
-    finding.count > 1 && `seen in ${counted(finding.count, "step")}`,
-    finding.rank !== null && run !== null && run.processes > 1 && `rank ${finding.rank}`,
-    finding.module,
-  ]);
+async function findingsAndGaps(server: Server): Promise<(Finding | Gap)[]> {
+  const findings = await server.list(findingsRequest, {});
+  return [...findings, ...(server.run?.gaps ?? []).map((gap) => ({ gap }))];
+}
+
+function findingItem(finding: Finding): vscode.TreeItem {
   return {
     id: finding.id,
     label: finding.location ? place(finding.location) : finding.rule,
-    description: joined([finding.stale && "edited since", finding.title, when]),
-    tooltip: joined([joined([finding.rule, when]), finding.message], "\n"),
+    description: joined([finding.stale && "edited since", finding.title]),
+    tooltip: `${finding.rule}\n${finding.message}`,
     iconPath: finding.stale ? new vscode.ThemeIcon("edit") : severityIcon(finding.severity),
     collapsibleState: finding.related.length > 0 ? Collapsed : None,
     command: jumpTo(finding.location),
   };
+}
+
+function gapItem({ gap }: Gap): vscode.TreeItem {
+  return { label: "Not watched", description: gap, tooltip: gap, iconPath: new vscode.ThemeIcon("eye-closed") };
 }
 
 function relatedItem({ message, location }: Related): vscode.TreeItem {
@@ -73,16 +80,14 @@ function relatedItem({ message, location }: Related): vscode.TreeItem {
 }
 
 function moduleItem(module: Module, isRoot: boolean): vscode.TreeItem {
-  const facts = [
-    module.className !== module.name && module.className,
-    module.gradientNorm !== null && `gradient norm ${module.gradientNorm}`,
-    module.calls !== null && counted(module.calls, "call"),
-  ];
+  const className = module.className !== module.name && module.className;
+  const calls = module.calls !== null && `${counted(module.calls, "call")} a step`;
+  const norm = module.gradientNorm;
   return {
     id: module.id,
     label: module.name,
-    description: joined(facts),
-    tooltip: joined([module.name, ...facts], "\n"),
+    description: joined([className, norm && `grad ${norm}`, calls]),
+    tooltip: joined([module.name, className, norm && `gradient norm ${norm}`, calls], "\n"),
     iconPath: module.severity ? severityIcon(module.severity) : new vscode.ThemeIcon("package"),
     collapsibleState: !module.hasChildren ? None : isRoot ? Expanded : Collapsed,
     command: jumpTo(module.location),

@@ -27,6 +27,12 @@ function start(program: string, ...args: string[]): ChildProcess {
   return child;
 }
 
+function newestRun(): string {
+  const dumps = path.join(project, ".probe");
+  const names = fs.readdirSync(dumps).filter((name) => /^\d/.test(name));
+  return path.join(dumps, `${names.sort().at(-1)}`);
+}
+
 function ask(...args: string[]) {
   return JSON.parse(execFileSync(PROBE, [...args, "--format", "json"], { encoding: "utf8" }));
 }
@@ -64,27 +70,25 @@ test("a missing probe gets an install hint, and is then found in .venv", async (
   await expect(window.page.getByText("No runs yet")).toBeVisible();
 });
 
-test("a fault is marked while the run goes on", async () => {
+test("the first run brings an offer of the daemon, which starts and stops", async () => {
   training = start(PROBE, "run", "train.py", ENDLESS);
-  await expect(window.statusItem).toHaveText(/train\.py.* live at step \d+ · 1 error/);
-  await window.row("Findings", "train.py:20").click();
-  await expect(window.page.locator('[id="status.editor.selection"]')).toHaveText("Ln 20, Col 35 (17 selected)");
-  await expect(window.squiggles).toHaveCount(1);
-  await expect(window.line("scaled = readings")).toContainText("float32[32, 10]");
-  await expect(window.page.locator(".codelens-decoration").first()).toContainText("call");
-  await expect(window.row("Modules", "encoder")).toContainText("Sequential");
-
-  await window.pointAt(window.squiggles);
-  await expect(window.hover).toContainText("log made 1 NaN of 320");
-  await expect(window.hover.locator("table").first()).toContainText("mean");
-});
-
-test("the daemon is offered, and starts and stops", async () => {
   const isRunning = () => ask("daemon", "status", project).running;
   await window.page.getByRole("button", { name: "Start the Daemon" }).click();
   await expect.poll(isRunning).toBe(true);
   await window.command("probe: Stop the Daemon");
   await expect.poll(isRunning).toBe(false);
+});
+
+test("a fault is marked while the run goes on", async () => {
+  await expect(window.statusItem).toHaveText(/train\.py.* live at step \d+ · 1 error/);
+  await window.row("Findings", "train.py:20").click();
+  await expect(window.page.locator('[id="status.editor.selection"]')).toHaveText("Ln 20, Col 35 (17 selected)");
+  await expect(window.squiggles).toHaveCount(1);
+  await expect(window.line("scaled = readings")).toContainText("float32[32, 10]");
+  await expect(window.page.locator(".codelens-decoration").first()).toContainText("1 call");
+  await expect(window.row("Modules", "encoder")).toContainText("Sequential");
+
+  await window.expectHover(window.squiggles, /log made 1 NaN of 320.*norm.*gradient/s);
 });
 
 test("the live run can be steered", async () => {
@@ -123,11 +127,7 @@ test("an older run can be pinned", async () => {
 
 test("the trace browser is started on the shown run", async () => {
   await window.command("probe: Open the Trace Browser");
-  const newest = fs
-    .readdirSync(path.join(project, ".probe"))
-    .sort()
-    .findLast((name) => /^\d/.test(name));
-  await expect(window.terminal).toContainText(new RegExp(`view\\W+${project}/.probe/${newest}`));
+  await expect(window.terminal).toContainText(new RegExp(`view\\W+${newestRun()}`));
   await window.command("Terminal: Kill All Terminals");
 });
 
@@ -140,7 +140,7 @@ test("a changed setting takes effect at once", async () => {
 
 test("a running process is attached to, and markup in its name stays text", async () => {
   const name = "$(bug) [a](command:b).py";
-  // The name as it is drawn: `literal` puts an invisible character before each bracket.
+  // The name as it is drawn: `literal` puts an invisible character before each parenthesis.
   const drawn = /\$\u2060?\(bug\) \[a\]\u2060?\(command:b\)\.py/;
   fs.copyFileSync(path.join(project, "train.py"), path.join(project, name));
   const job = start(PYTHON, name, ENDLESS);
@@ -166,7 +166,7 @@ test("a fault in a notebook is marked in its cell", async () => {
   const cells = [{ cell_type: "code", metadata: {}, source, outputs: [], execution_count: null }];
   const notebook = { cells, metadata: { language_info: { name: "python" } }, nbformat: 4, nbformat_minor: 4 };
   fs.writeFileSync(path.join(project, "study.ipynb"), JSON.stringify(notebook));
-  start(PROBE, "run", path.join(REPOSITORY, "tests/editor/kernel.py"), "study.ipynb");
+  const kernel = once(start(PROBE, "run", path.join(REPOSITORY, "tests/editor/kernel.py"), "study.ipynb"), "exit");
 
   await window.page.getByRole("tab", { name: "Explorer" }).click();
   await window.page.getByRole("treeitem", { name: "study.ipynb" }).click();
@@ -174,4 +174,17 @@ test("a fault in a notebook is marked in its cell", async () => {
   await window.page.getByRole("tab", { name: /^probe/ }).click();
   await window.row("Findings", "study.ipynb:3").click();
   await expect(window.page.locator(".notebookOverlay .selected-text").first()).toBeVisible();
+  await kernel;
+});
+
+test("a damaged trace is said to be incomplete", async () => {
+  const [segment] = fs
+    .readdirSync(newestRun(), { recursive: true, encoding: "utf8" })
+    .filter((file) => /0\.msgpack$/.test(file));
+  const bytes = fs.readFileSync(path.join(newestRun(), `${segment}`));
+  const copy = path.join(project, ".probe/29990101-000000-000000-abcd", `${segment}`);
+  fs.mkdirSync(path.dirname(copy), { recursive: true });
+  fs.writeFileSync(copy, bytes.fill(0, bytes.length >> 1, (bytes.length >> 1) + 16));
+  await expect(window.notification("damaged")).toHaveCount(1);
+  await expect(window.row("Findings", "Not watched")).toContainText("damaged");
 });

@@ -5,14 +5,12 @@ import { expect, type Locator, type Page, test } from "@playwright/test";
 export class Workbench {
   readonly statusItem: Locator;
   readonly squiggles: Locator;
-  readonly hover: Locator;
   readonly picker: Locator;
   readonly terminal: Locator;
 
   constructor(readonly page: Page) {
     this.statusItem = page.locator('[id="probe.probe.status"]');
     this.squiggles = page.locator(".squiggly-error");
-    this.hover = page.locator(".monaco-hover:visible");
     this.picker = page.locator(".quick-input-widget");
     this.terminal = page.locator(".xterm-rows:visible");
   }
@@ -42,7 +40,7 @@ export class Workbench {
       await this.page.keyboard.press("F1");
       await this.picker.locator("input[type=text]").fill(`>${title}`, { timeout: 2000 });
       await this.choice(title).click({ timeout: 2000 });
-    }).toPass({ timeout: 45_000 });
+    }).toPass();
   }
 
   /** Chooses from the open quick-fix menu, which ignores clicks until the mouse has moved over it. */
@@ -52,8 +50,17 @@ export class Workbench {
     await row.click();
   }
 
+  /** New hints move the text and close a hover, so this tries again. */
+  async expectHover(target: Locator, text: RegExp): Promise<void> {
+    await expect(async () => {
+      await this.page.mouse.move(0, 0);
+      await this.pointAt(target);
+      await expect(this.page.locator(".monaco-hover:visible")).toContainText(text, { timeout: 3000 });
+    }).toPass();
+  }
+
   /** The mouse goes by position, since the editor's layers cover one another. */
-  async pointAt(target: Locator): Promise<void> {
+  private async pointAt(target: Locator): Promise<void> {
     const box = await target.boundingBox();
     if (!box) throw new Error(`${target} is not on the screen`);
     await this.page.mouse.move(box.x + box.width / 2, box.y + box.height / 2, { steps: 3 });
