@@ -49,7 +49,9 @@ $(EXTENSION)/node_modules/.installed: $(EXTENSION)/package.json $(EXTENSION)/pac
 	npm --prefix $(EXTENSION) ci
 	touch $@
 
+# The .ignore keeps ruff out of the editors' files where there is no git checkout.
 $(EDITORS)/.installed:
+	mkdir -p .tools && echo '*' > .tools/.ignore
 	micromamba create -q -y -p "$(abspath $(EDITORS))" --override-channels -c conda-forge code-server=4.114 nvim=0.12
 	touch $@
 
