@@ -64,7 +64,8 @@ def _start(options: Options, in_optimizer_step: bool = False) -> Hooks:
     global _hooks
     stop()
     _hooks = Hooks(options, in_optimizer_step)
-    _hooks.session.recorder.polls.append(letters.look)
+    if os.name == "posix":
+        _hooks.session.recorder.polls.append(letters.look)
     if options.record:
         from probe_lsp.capture.recording.recording import record_as_the_options_say
 

@@ -40,7 +40,8 @@ def main(args: Namespace) -> int:
                 continue
             try:
                 options = options or attaching.options_for(worker, args.dir)
-                asked.append(worker)
+                if not processes.is_watched(worker):
+                    asked.append(worker)
                 outcomes[worker] = attaching.ask_to_attach(worker, options)
             except Refusal as refusal:
                 outcomes[worker] = Reply(0, "failed", str(refusal))

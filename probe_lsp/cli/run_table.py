@@ -27,8 +27,8 @@ def run_table(runs: list[Followed], width: int, height: int) -> Table:
     shown = sorted(runs, key=lambda each: each.state not in FINISHED)[-max(1, min(MOST_RUNS, height - 3)) :]
     hidden = len(runs) - len(shown)
     caption = f"and {plural(hidden, 'older run')}" if hidden else None
-    table = Table(box=None, pad_edge=False, caption=caption, caption_justify="left", collapse_padding=True)
-    is_wide = width >= 110
+    is_wide = width >= 120
+    table = Table(box=None, pad_edge=False, caption=caption, caption_justify="left", collapse_padding=width < 96)
     for name in ("run", *["program"] * is_wide, "state", "step", "steps/s", "loss", "", "findings"):
         table.add_column(name, justify="right" if name in ("step", "steps/s", "loss") else "left", no_wrap=True)
     for each in sorted(shown, key=lambda each: each.path):

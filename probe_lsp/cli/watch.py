@@ -45,6 +45,7 @@ def main(args: Namespace) -> int:
     if directory.exists() and not directory.is_dir():
         raise OptionError(f"{directory} is not a directory: give a dump directory or a run")
     if directory.exists():
+        # Raises if it is another user's.
         os.listdir(directory)
     else:
         print(printable(f"probe: waiting for {directory}, which does not exist yet"), file=sys.stderr)
@@ -54,7 +55,7 @@ def main(args: Namespace) -> int:
     with closing(follow(directory)) as looks, _display(args.format) as show, _commands(args.exec) as announce:
         for runs in looks:
             if history is None:
-                history = {each.path for each in runs if each.state not in ("starting", "live", "paused")}
+                history = {each.path for each in runs if each is not runs[-1] or each.state != "starting"}
             history -= {each.path for each in runs if each.state in ("live", "paused")}
             news = [(each, finding) for each in runs for finding in each.new_findings()]
             show(runs, news)

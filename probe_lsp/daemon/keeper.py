@@ -90,6 +90,8 @@ class Keeper:
             kept = self._kept[path]
             if kept.weigh(path):
                 self._kept[path] = _Kept()
+            # A process that might still have appended may be gone for sure by now.
+            kept.spent_measures.clear()
             self._next_look_back = time.monotonic() + min(kept.file_count / FINISHED_FILES_A_SECOND, 30)
 
     def _follow(self, path: Path, kept: _Kept) -> int:

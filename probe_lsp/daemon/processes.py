@@ -19,6 +19,7 @@ from probe_lsp.trace.mailbox import Mail, Reply
 # torch names these processes and threads.
 _LOADER, _TORCHRUN = "pt_data_worker", "pt_elastic"
 _RANK_THREADS = ("pt_gloo", "pt_nccl")
+_TRAINING_THREADS = (*_RANK_THREADS, "pt_autograd")
 _SECONDS_TO_SAMPLE = 0.1
 
 
@@ -43,10 +44,11 @@ def workers_of(process: psutil.Process) -> list[psutil.Process]:
         below = [worker for child in children for worker in workers_of(child)]
         if not may_train(process):
             return below
-        if below and not _is_rank(process) and not any(map(_is_helper, children)) and _is_idle(process):
+        shows_training = _has_thread(process, _TRAINING_THREADS) or any(map(_is_helper, children))
+        if below and not shows_training and _is_idle(process):
             return below
         # As under Lightning, where rank 0 starts the others. The rest of a trainer's children only serve it.
-        return [process, *(each for each in below if _is_rank(each) and _rank(each) != (_rank(process) or "0"))]
+        return [process, *(each for each in below if _is_another_rank(each, process))]
     return []
 
 
@@ -127,7 +129,7 @@ def _is_part_of(process: psutil.Process, ancestor: psutil.Process) -> bool:
     """A script that a notebook or a test starts is a job of its own; a fork, a spawned worker or a rank is not."""
     command = process.cmdline()
     is_copy = command == ancestor.cmdline() or any("from multiprocessing." in word for word in command[:8])
-    return is_copy or _is_helper(process) or _is_rank(process) or ancestor.name() == _TORCHRUN
+    return is_copy or _is_helper(process) or _is_another_rank(process, ancestor) or ancestor.name() == _TORCHRUN
 
 
 def _owner(process: psutil.Process) -> int | None:
@@ -153,10 +155,17 @@ def _rank(process: psutil.Process) -> str | None:
     return environment.get("RANK") or environment.get("LOCAL_RANK")
 
 
-def _is_rank(process: psutil.Process) -> bool:
-    with suppress(OSError):
-        names = Path(f"/proc/{process.pid}/task").glob("*/comm")
-        return bool(_rank(process)) or any(name.read_text("latin-1").startswith(_RANK_THREADS) for name in names)
+def _is_another_rank(process: psutil.Process, ancestor: psutil.Process) -> bool:
+    """RANK alone may only be inherited, from a rank or from a cluster's scheduler."""
+    return _has_thread(process, _RANK_THREADS) or _rank(process) not in (None, _rank(ancestor) or "0")
+
+
+def _has_thread(process: psutil.Process, prefixes: tuple[str, ...]) -> bool:
+    with suppress(psutil.Error):
+        for thread in process.threads():
+            with suppress(OSError):
+                if Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text("latin-1").startswith(prefixes):
+                    return True
     return False
 
 

@@ -119,7 +119,7 @@ def main(rank):
     train(pause=0.02, wrap=nn.parallel.DistributedDataParallel, batches=itertools.chain.from_iterable(itertools.repeat(loader)))
 torch.multiprocessing.start_processes(main, (), 2, start_method="fork")
 """
-    launcher = spawn(scripts.write(trainee + source))
+    launcher = spawn(scripts.write(trainee + source), env={"RANK": "0"})
     assert "training" in launcher.stdout.readline()
     ranks = psutil.Process(launcher.pid).children()
     [loader] = ranks[0].children()

@@ -139,6 +139,26 @@ def test_inference(post):
     assert (run.report.inference, run.report.ended, run.report.steps > 10) == (True, True, True)
 
 
+@pytest.mark.slow
+def test_before_any_training_the_first_step_is_watched_too(scripts, shell):
+    """In a process of its own, which has built no graph yet."""
+    source = """
+    import os, threading, time
+    from probe_lsp.capture import lifecycle
+    from probe_lsp.options import Options
+    from probe_lsp.trace import mailbox
+    letter = mailbox.Letter(time.time_ns(), "attach", Options(run=os.path.abspath("run"), attached=True).to_json())
+    mailbox.send(os.getpid(), letter)
+    threading.Thread(target=lifecycle.letters.answer, args=(letter.sent,), daemon=True).start()
+    while not mailbox.read(os.getpid(), mailbox.Reply, letter.sent): time.sleep(0.01)
+    model = nn.Linear(2, 2)
+    loss = torch.compile(lambda x: (model(x) - 99).sqrt().sum(), backend="eager")
+    loss(torch.ones(2)).backward()
+    """
+    result = shell("python", scripts.write(source))
+    assert "error[nonfinite-forward] train.py:12:32  step 0" in result.stderr
+
+
 def test_a_detach_withdraws_an_attach_that_is_still_waiting(post):
     before = patchable()
     run = post("POST(1); POST(2)\n" + loop(*LOOPS["adam"][:2]), {1: "attach", 2: "detach"})

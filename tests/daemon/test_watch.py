@@ -61,6 +61,7 @@ def test_it_copes_with_a_directory_that_is_missing_made_again_and_copied_into(tm
     ("severity", "threshold", "status"), [("error", "error", 2), ("warning", "warning", 2), ("warning", "error", 0)]
 )
 def test_fail_on_judges_the_newest_run(severity, threshold, status, tmp_path, write_run, probe):
+    write_run(tmp_path, ranks=0)
     write_run(tmp_path, fault_at=1)
     run = write_run(tmp_path, fault_at=3, severity=severity, what=NASTY)
     for path in (tmp_path, run.path):
