@@ -24,11 +24,22 @@ def start(
     perturb_backward: bool | None = None,
     perturb_memory: int | str | None = None,
     fix: str | list[str] | None = None,
+    record: str | None = None,
+    record_steps: object = None,
+    record_ranks: object = None,
+    record_tokens: object = None,
+    record_modules: object = None,
+    record_ops: object = None,
+    record_range: object = None,
+    record_only: object = None,
+    against: str | os.PathLike[str] | None = None,
+    against_calls: int | None = None,
 ) -> str:
     """Watch this process's training and return the run's directory. Options and defaults are those of `probe run`.
 
     If probe is already watching, as under `probe run`, that run goes on and its directory is returned.
     """
+    against = against and os.fspath(against)
     options = {name: value for name, value in locals().items() if name != "dir"}
     from probe_lsp.capture import lifecycle
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from probe_lsp import recording_plan
 from probe_lsp.errors import OptionError
 from probe_lsp.options import Options, parse_size
 from probe_lsp.rules import RULES
@@ -40,6 +41,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     perturb_backward: bool = _DEFAULTS.perturb_backward
     perturb_memory: int | str = _DEFAULTS.perturb_memory
     fix: str | list[str] = _DEFAULTS.fix
+    record: str = ""
+    record_steps: str | int | list[str | int] = ""
+    record_ranks: str | int | list[str | int] = ""
+    record_tokens: str | int | list[str | int] = ""
+    record_modules: str | list[str] = ""
+    record_ops: str | list[str] = ""
+    record_range: str = ""
+    record_only: str | list[str] = ""
 
     def options(self, **chosen: Any) -> Options:
         """A run's options: those that are chosen and not None, else the project's."""
@@ -50,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
             from probe_lsp.perturbation_plan import as_options
 
             values |= as_options(values)
+        values |= recording_plan.as_options(values)
         return Options(**values).checked()
 
 
