@@ -10,11 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from probe_lsp.analysis import perturbed
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.analysis.streams import cursor_of
 from probe_lsp.trace.reader import is_damage
-from probe_lsp.trace.records import Deep, Gap, Graph, GraphNode, Location, Model, Parameters, Record, Site
+from probe_lsp.trace.records import Deep, Gap, Graph, GraphNode, Location, Model, Parameters, Perturbed, Record, Site
 from probe_lsp.trace.stats import COLUMNS, UNMEASURED, Packed, Stats
 
 MOST_KEPT_STEPS = 48
@@ -75,6 +76,8 @@ class History:
         # Evenly spread over the deep steps so far, and the newest.
         self.frames: list[Frame] = []
         self.places: dict[str, set[Location]] = {}
+        # Each mode's newest step.
+        self.perturbed: list[Perturbed] = []
         self.damage: list[str] = []
         # It grows with everything that there is to show.
         self.revision = 0
@@ -107,6 +110,12 @@ class History:
                 faulty = frame
         return faulty
 
+    def perturbations_at(self, place: Location) -> list[str]:
+        sites = (
+            {site.id for site in self.sites.values() if place in (site.user, site.library)} if self.perturbed else ()
+        )
+        return perturbed.at_sites(self.perturbed, sites)
+
     def _add(self, record: Record) -> None:
         match record:
             case Site():
@@ -122,6 +131,9 @@ class History:
                 self._layout = Layout(record, self.sites)
             case Deep() if self._layout and self._layout.graph.id == record.graph:
                 self._keep(Frame(record, self._layout))
+            case Perturbed():
+                self.perturbed = perturbed.latest([*self.perturbed, record])
+                self.revision += 1
             case Gap() if is_damage(record.text):
                 self.damage.append(record.text)
 

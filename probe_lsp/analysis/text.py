@@ -8,6 +8,7 @@ from typing import TextIO
 
 from probe_lsp.analysis.phrases import describe, library_place, plural
 from probe_lsp.analysis.report import Report
+from probe_lsp.analysis.repro_offer import may_have_repro
 from probe_lsp.trace.records import SEVERITIES, Finding, Location
 
 MOST_ROWS_SHOWN = 8
@@ -64,6 +65,8 @@ class Printer:
         lines += self._excerpt(place, finding.severity, what) if place and place.text else [f"      {printable(what)}"]
         lines += [f"      {printable(detail)}" for detail in _details(finding)]
         lines.append(f"      {self._styled('help:', 'strong')} {printable(finding.remedy)}")
+        if finding.tensors and may_have_repro(finding):
+            lines.append(self._styled(f"      to see it in a standalone script: probe repro {finding.id}", "faint"))
         return "\n".join(lines)
 
     def headline(self, finding: Finding) -> str:

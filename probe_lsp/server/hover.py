@@ -27,8 +27,8 @@ def hover(shown: Shown, text: Text, point: Point) -> types.Hover | None:
     around = [(place, span) for place, span in shown.traced_expressions(text) if span.start <= point < span.end]
     innermost_first = sorted(around, key=lambda each: (each[1].end, -each[1].start.line, -each[1].start.column))
     for place, span in innermost_first:
-        if history and (frame := history.latest(place)):
-            content = types.MarkupContent(types.MarkupKind.Markdown, _markdown(history, frame, place))
+        if history and (markdown := _markdown(history, place)):
+            content = types.MarkupContent(types.MarkupKind.Markdown, markdown)
             return types.Hover(content, shown.documents.range(text, span))
     return None
 
@@ -40,7 +40,13 @@ def code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def _markdown(history: History, frame: Frame, place: Location) -> str:
+def _markdown(history: History, place: Location) -> str:
+    frame = history.latest(place)
+    perturbations = "  \n".join(map(code, history.perturbations_at(place)))
+    return "\n\n".join(filter(None, [frame and _statistics(history, frame, place), perturbations]))
+
+
+def _statistics(history: History, frame: Frame, place: Location) -> str:
     results = frame.results_at(place)
     whole = digest(results)
     modules = list(dict.fromkeys(each.node.module for each in results if each.node.module))

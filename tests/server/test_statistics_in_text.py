@@ -116,3 +116,17 @@ def test_lenses_and_the_module_tree(editor, scripts):
     assert (root["name"], root["severity"], blocks["className"], blocks["hasChildren"]) == ("Net", "error", "ModuleList", True)  # fmt: skip
     assert [(each["calls"], each["severity"]) for each in (first, second)] == [(1, "error"), (2, None)]
     assert float(second["gradientNorm"]) == pytest.approx(2) and first["location"]["range"]["start"]["line"] == 11
+
+
+def test_the_hover_gives_what_perturbation_showed_even_without_a_deep_step(editor, scripts):
+    run = scripts.watched(
+        """
+        layer = nn.Linear(8, 8)
+        x = layer(torch.randn(64, 8)) + 1000
+        (x.square().mean(0) - x.mean(0).square()).sum().backward()
+        """,
+        perturb=True,
+    )
+    client = editor()
+    client.open(run.path)
+    assert "shadow, step 0: sub is off by" in client.until(lambda: client.hover(run.path, 4, 20))
