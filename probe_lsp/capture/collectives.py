@@ -84,7 +84,8 @@ class Exchange:
         self._counts: dict[tuple[int, ...], int] = {}
         self._bytes = 0
         self._position = peers.position()
-        self._replay = f"replay-{internals.collectives_in(torch.distributed.group.WORLD)}"
+        # The first group holds every rank. There is none once the program has destroyed it.
+        self._replay = f"replay-{next(iter(self._position.collectives.values()), 0)}"
         self._has_joined = False
 
     def carry_out(self, collective: Collective) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.options import Options
-from probe_lsp.trace import layout
+from probe_lsp.trace import layout, marks
 from probe_lsp.trace.reader import Tail
 from probe_lsp.trace.summary import Summary
 
@@ -80,8 +80,11 @@ class Job:
         # Through a descriptor, since another rank of this host may be putting the link in its place.
         descriptor = os.open(run, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            if os.listdir(descriptor) == [".gitignore"]:
-                os.unlink(".gitignore", dir_fd=descriptor)
+            names = os.listdir(descriptor)
+            if {".gitignore", *marks.FILES.values()}.issuperset(names):
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        os.unlink(name, dir_fd=descriptor)
         finally:
             os.close(descriptor)
         run.rmdir()

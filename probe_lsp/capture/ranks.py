@@ -44,7 +44,7 @@ class Ranks:
         if root.calls == 1 and root.sharded_by and can_be_made_whole(module):
             self.shards.meet(module)
             self.units.meet(module, root.paths)
-        if root.parameter_names and torch.is_grad_enabled():
+        if root.parameter_names and torch.is_grad_enabled() and is_distributed():
             self.replicas.note_call(root, module, place)
 
     def end_step(self) -> None:

@@ -35,7 +35,8 @@ tensors = [each for parameter in scope["model"].parameters() for each in (parame
 with open(f"{NAME}.state{RANK}", "wb") as file:
     for each in [*tensors, *scope["model"].buffers(), torch.get_rng_state()]:
         file.write(getattr(each, "_local_tensor", each).detach().numpy().tobytes())
-dist.barrier()
+if dist.is_initialized():
+    dist.barrier()
 probe_lsp.stop()
 """
 _SERVER = multiprocessing.get_context("forkserver")

@@ -82,8 +82,12 @@ def script(kind, culprit=None, **changes):
     return SCRIPT.format(**parts | changes)
 
 
-@pytest.mark.parametrize("kind", FAULTS)
-@pytest.mark.parametrize("style", STYLES)
+def late_fault(style, kind):
+    is_rare = kind == "input" and style not in ("ddp", "fsdp")
+    return pytest.param(style, kind, marks=[pytest.mark.slow] if is_rare else [])
+
+
+@pytest.mark.parametrize(("style", "kind"), [late_fault(style, kind) for style in STYLES for kind in FAULTS])
 def test_a_late_fault_on_one_rank_is_one_finding(style, kind, tmp_path):
     changes = STYLES[style]
     if (style, kind) == ("scaler", "backward"):
@@ -144,7 +148,7 @@ def test_a_rank_that_dies_does_not_hang_the_one_that_asks_for_its_shards(tmp_pat
     assert "rank 0 did not lend" in finding.notes[0]
 
 
-@pytest.mark.parametrize("style", ["fsdp", "all_reduce in forward"])
+@pytest.mark.parametrize("style", ["fsdp", pytest.param("all_reduce in forward", marks=pytest.mark.slow)])
 def test_a_rank_that_dies_in_its_replay_does_not_hang_the_others(style, tmp_path):
     dies = "        if rank == 1 and shift < 0 and (calls.append(1) or len(calls) > 1): os.kill(os.getpid(), 9)\n"
     source = "calls = []" + script("forward", **STYLES[style]).replace(
@@ -175,6 +179,7 @@ SHARDED_WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SHARDED_WAYS)
 def test_other_ways_to_shard_are_replayed(way, tmp_path):
     run_unharmed(tmp_path, script("backward", wrap=SHARDED_WAYS[way])).assert_blames("nonfinite-backward", 1, 5)
@@ -183,6 +188,11 @@ def test_other_ways_to_shard_are_replayed(way, tmp_path):
 def test_a_fault_in_a_sharded_models_evaluation_is_located(tmp_path):
     source = script(None, "forward", wrap=FSDP) + "with torch.no_grad(): model(x, -99 if rank else 1)\nmodel.reshard()"
     run_unharmed(tmp_path, source).assert_blames("nonfinite-forward", rank=1)
+
+
+def test_a_fault_after_the_group_is_destroyed_is_located(tmp_path):
+    end = "dist.barrier(); dist.destroy_process_group()\nwith torch.no_grad(): model.module(x, 1 if rank else -99)"
+    Job.start(tmp_path, script(None, "forward") + end).wait().assert_blames("nonfinite-forward", rank=0)
 
 
 def test_an_update_that_spoils_one_shard_is_one_finding(tmp_path):
