@@ -44,6 +44,7 @@ LOOPS = {
             for loss in losses:
                 loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
     """,
     "a scaler that skips steps": """
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -74,6 +75,7 @@ LOOPS = {
         critic = nn.Linear(3, 1)
         first, second = torch.optim.Adam(critic.parameters()), torch.optim.Adam(model.parameters())
         for step in range(9):
+            first.zero_grad(), second.zero_grad()
             critic(x).sum().backward()
             first.step()
             critic(model(x, step == 6)).sum().backward()
@@ -83,6 +85,7 @@ LOOPS = {
         critic = nn.Linear(3, 1)
         first, second = torch.optim.Adam(critic.parameters()), torch.optim.Adam(model.parameters())
         for step in range(9):
+            first.zero_grad(), second.zero_grad()
             critic(model(x).detach()).sum().backward()
             first.step()
             if step % 3 == 0:
@@ -101,6 +104,7 @@ LOOPS = {
                 target = teacher(x)
             F.mse_loss(output, target).backward()
             optimizer.step()
+            optimizer.zero_grad()
     """,
     "another thread": """
         import threading
@@ -109,6 +113,7 @@ LOOPS = {
             for step in range(9):
                 model(x, step == 6).sum().backward()
                 optimizer.step()
+                optimizer.zero_grad()
         thread = threading.Thread(target=train)
         thread.start()
         thread.join()
@@ -161,7 +166,7 @@ def test_auto_takes_the_first_steps_and_thins_out(scripts):
     from probe_lsp.trace.reader import read_records
     from probe_lsp.trace.records import Deep, Step
 
-    loop = "optimizer = torch.optim.SGD(model.parameters(), 0)\nfor _ in range(600): model(x).sum().backward(); optimizer.step()"
+    loop = "optimizer = torch.optim.SGD(model.parameters(), 1e-4)\nfor _ in range(600): optimizer.zero_grad(); loss = model(x).sum(); loss.backward(); optimizer.step()"
     # An earlier test's optimizer would be waited for, in case this loop had a second one.
     gc.collect()
     run = scripts.watched(MODEL + loop, "auto")
@@ -170,7 +175,7 @@ def test_auto_takes_the_first_steps_and_thins_out(scripts):
     assert [each.step for each in records if isinstance(each, Deep)] == [*range(17), 32, 64, 128, 256, 512]
     last = [each for each in records if isinstance(each, Step)][-1]
     model = run.scope["model"]
-    assert (last.number, last.loss) == (599, pytest.approx(model(run.scope["x"]).sum().item()))
+    assert (last.number, last.loss) == (599, pytest.approx(run.scope["loss"].item()))
     assert last.gradient_norms[0][1].numbers() == pytest.approx([p.grad.norm().item() for p in model.parameters()])
 
 

@@ -120,7 +120,7 @@ class Judge:
         return self._verdicts(deep.step)
 
     def step(self, step: Step) -> list[Finding]:
-        if not (self._has_looked and step.training):
+        if not step.training:
             return []
         self._loss_scale = step.loss_scale or 1.0
         if step.loss is not None and math.isfinite(step.loss):
@@ -128,7 +128,8 @@ class Judge:
                 self._context.first_loss = step.loss
             self._context.losses.append((step.number, step.loss))
         has_news = False
-        for rule in self._step_rules:
+        # Without deep steps there is no line to show.
+        for rule in self._step_rules if self._has_looked else ():
             if (step.number > self._spoiled_until or rule.survives_a_fault) and (signs := rule.step(step)) is not None:
                 self._update(rule, signs, step.number)
                 has_news = True

@@ -137,7 +137,8 @@ class LargeUpdate(Rule):
             return None
         self._episodes[key] = episode
         losses = dict(self.context.losses)
-        episode.loss_before = losses.get(episode.since, episode.loss_before)
+        before = (losses[step] for step in (episode.since - 1, episode.since) if step in losses)
+        episode.loss_before = min(before, default=math.nan) if episode.looks == 2 else episode.loss_before
         after = statistics.median([loss for step, loss in losses.items() if step > episode.since] or [math.nan])
         if episode.looks > LEAST_LARGE_STEPS and not after > _HARM * episode.loss_before > 0:
             return None
