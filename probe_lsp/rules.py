@@ -1,5 +1,15 @@
 """The names of the rules, which are also the keys for silencing them, and what each reports."""
 
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from probe_lsp.errors import OptionError
+
+# A link to docs/rules.md, which a wheel holds as a file.
+MANUAL = Path(__file__).with_name("rules.md")
+
 RULES = {
     "nonfinite-forward": "A call in the forward pass made NaN or Inf.",
     "nonfinite-backward": "A call's derivative made NaN or Inf.",
@@ -38,3 +48,12 @@ RULES = {
     "precision-kernel": "A kernel's result differs from that of another precision, device or layout.",
     "precision-nondeterministic": "A call gave different results for the same inputs.",
 }
+
+
+def explanation(rule: str) -> str:
+    """The rule's entry in the manual, or else its family's, as Markdown."""
+    if rule not in RULES:
+        raise OptionError(f"there is no rule {rule!r}: `probe explain` lists them")
+    entries = dict(re.findall(r"^### (\S+)\n(.*?)(?=^##|\Z)", MANUAL.read_text(encoding="utf-8"), re.M | re.S))
+    entry = entries.get(rule) or f"{RULES[rule]}\n" + entries[f"{rule.partition('-')[0]}-*"]
+    return f"### {rule}\n\n{entry.strip()}\n"

@@ -12,8 +12,9 @@ from probe_lsp.trace.records import Deep, Finding, Graph, Site
 from probe_lsp.trace.stats import Stats
 
 DEEP_STEPS_KEPT = 16
-# By chance, one in 120 series of so many points runs one way.
-LEAST_POINTS = 5
+# Noise runs one way for so many points now and then, but it does not get far.
+LEAST_POINTS = 4
+_SHARE_OF_THE_WAY_LEFT, _LEAST_RISE = 0.5, 1.5
 _ORDINALS = ("first", "second")
 
 
@@ -35,10 +36,10 @@ class Trends:
             lows = [(step, -min(each.min for each in calls)) for step, calls in points]
             peaks = [(step, max(each.peak for each in calls)) for step, calls in points]
             # A minimum that was negative all along did no harm by falling, unless its size is the trouble.
-            nears_a_pole = bool(lows) and (lows[-1][1] < 0 or finding.op == "log1p")
-            if nears_a_pole and (start := _start_of_rise(lows, -operand.stats.min)):
+            start, edge = _start_of_rise(lows, -operand.stats.min), float(finding.op == "log1p")
+            if start and 0 < edge - lows[-1][1] <= _SHARE_OF_THE_WAY_LEFT * (edge - start[1]):
                 return f"{subject}'s minimum has been falling since step {start[0]}, when it was {number(-start[1])}"
-            if (start := _start_of_rise(peaks, operand.stats.peak)) and peaks[-1][1] > 1.1 * start[1]:
+            if (start := _start_of_rise(peaks, operand.stats.peak)) and peaks[-1][1] >= _LEAST_RISE * start[1]:
                 return f"{subject}'s peak has been rising since step {start[0]}, when it was {number(start[1])}"
         return None
 
@@ -59,4 +60,4 @@ def _start_of_rise(points: Sequence[tuple[int, float]], now: float) -> tuple[int
         if not -math.inf < point[1] < (rise[-1][1] if rise else now):
             break
         rise.append(point)
-    return rise[-1] if len(rise) >= LEAST_POINTS - 1 else None
+    return rise[-1] if len(rise) >= LEAST_POINTS else None

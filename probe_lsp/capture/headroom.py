@@ -1,38 +1,45 @@
-"""When to look again at float16 values that are growing, so that their overflow can be forecast in time."""
+"""When to look again at float16 values, so that their overflow can be forecast in time."""
 
 from __future__ import annotations
 
 import math
+from collections import deque
 
 from probe_lsp.analysis.reasons import LARGEST
 from probe_lsp.capture.deep import Node
 from probe_lsp.trace.stats import Stats
 
 # A peak is looked at this many times in the steps that it would take to overflow.
-LOOKS_BEFORE_AN_OVERFLOW = 8
+LOOKS_BEFORE_AN_OVERFLOW = 10
 # Noisy peaks near the limit would otherwise make every step deep.
-FREE_LOOKS, STEPS_THAT_EARN_A_LOOK = 64, 256
+FREE_LOOKS, STEPS_THAT_EARN_A_LOOK = 96, 256
+# A drift may begin at any time. From step 1,024 on, the usual deep steps come sooner than this.
+SHARE_OF_STEPS_BETWEEN_LOOKS = 1 / 4
+_LOOKS_COMPARED = 4
 _LEAST_PEAK = 4.0
+_Peaks = dict[tuple[str, int, str], float]
 
 
 class Headroom:
     def __init__(self) -> None:
-        self._last: tuple[int, dict[tuple[str, int, str], float]] = (0, {})
+        self._earlier: deque[tuple[int, _Peaks]] = deque(maxlen=_LOOKS_COMPARED)
         # Those taken for its sake alone.
         self.looks = 0
 
     def next_look(self, step: int, nodes: list[Node], values: list[Stats]) -> float:
-        peaks: dict[tuple[str, int, str], float] = {}
-        for node, stats in zip(nodes, values, strict=True):
-            if node[4] == "float16" and stats.peak > peaks.get(node[:3], _LEAST_PEAK):
-                peaks[node[:3]] = stats.peak
-        (last_step, last_peaks), self._last = self._last, (step, peaks)
-        # In intervals like the last, at the rate of the last.
-        intervals = [
-            math.log(LARGEST["float16"] / peak) / math.log(peak / last_peaks.get(key, _LEAST_PEAK))
-            for key, peak in peaks.items()
-            if peak > last_peaks.get(key, _LEAST_PEAK)
-        ]
-        if not intervals or self.looks > FREE_LOOKS + step / STEPS_THAT_EARN_A_LOOK:
+        halves = [(node[:3], stats.peak) for node, stats in zip(nodes, values, strict=True) if node[4] == "float16"]
+        if not halves:
             return math.inf
-        return step + max(1, int(min(intervals) * (step - last_step) / LOOKS_BEFORE_AN_OVERFLOW))
+        peaks = dict(sorted((each for each in halves if each[1] > _LEAST_PEAK), key=lambda each: each[1]))
+        # At the fastest rate that any peak has shown lately.
+        steps_left = [
+            (step - then) * math.log(LARGEST["float16"] / peak) / math.log(peak / earlier.get(key, _LEAST_PEAK))
+            for then, earlier in self._earlier
+            for key, peak in peaks.items()
+            if peak > earlier.get(key, _LEAST_PEAK)
+        ]
+        self._earlier.append((step, peaks))
+        wait = step * SHARE_OF_STEPS_BETWEEN_LOOKS
+        if steps_left and self.looks < FREE_LOOKS + step / STEPS_THAT_EARN_A_LOOK:
+            wait = min(wait, min(steps_left) / LOOKS_BEFORE_AN_OVERFLOW)
+        return step + max(1, int(wait))

@@ -27,9 +27,7 @@ from probe_lsp.thresholds import Thresholds
 from probe_lsp.trace.records import LayerAtSpike, Record, Spike
 
 MOST_LAYERS = 1024
-# The samples that are named make up this much of the excess over the median sample, and at most half of the batch.
-_SHARE_TO_ACCOUNT_FOR = 0.9
-_TIMES_THE_OTHERS = 5
+_MOST_OF_A_BATCH = 1 / 4
 _LOSSES = operators.family(
     "nll_loss mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
 )
@@ -129,7 +127,7 @@ class Spikes:
         if not terms:
             return replace(spike, obstacle="the replay showed no sum over the samples of a batch")
         losses = min(terms, key=lambda term: abs(math.log(term[0] / spike.loss)))[1]
-        rows = _outliers(losses)
+        rows = _outliers(losses, spike.recent_high / spike.loss)
         is_blamed = np.isin(np.arange(len(losses)), rows) if rows else np.ones(len(losses), bool)
         layers = [
             LayerAtSpike(module, self._sites.site(place).id, _rms(sizes[is_blamed]), _rms(sizes[~is_blamed]))
@@ -139,14 +137,12 @@ class Spikes:
         return replace(spike, batch_size=len(losses), rows=rows[:MOST_ROWS], share=share, layers=layers)
 
 
-def _outliers(losses: Array) -> list[int]:
-    """Empty if the typical sample has risen with them."""
-    excess = np.maximum(losses - np.sort(losses)[(len(losses) - 1) // 2], 0)
-    order = np.argsort(-excess)
-    count = int(np.searchsorted(np.cumsum(excess[order]), _SHARE_TO_ACCOUNT_FOR * excess.sum())) + 1
-    if count > len(losses) / 2 or losses[order[:count]].mean() < _TIMES_THE_OTHERS * losses[order[count:]].mean():
-        return []
-    return sorted(order[:count].tolist())
+def _outliers(losses: Array, usual_share: float) -> list[int]:
+    """The fewest samples without which the loss would be as usual. Empty if they are more than a few."""
+    order = np.argsort(-losses)
+    count = int(np.searchsorted(np.cumsum(losses[order]), (1 - usual_share) * losses.sum())) + 1
+    is_few = count <= max(1, len(losses) * _MOST_OF_A_BATCH) and count < len(losses)
+    return sorted(order[:count].tolist()) if is_few else []
 
 
 def _rms(sizes: Array) -> float:

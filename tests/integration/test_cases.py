@@ -1,5 +1,6 @@
 """The acceptance cases, under every --deep."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -26,6 +27,9 @@ def test_case(case, deep, scripts, monkeypatch):
     expect = json.loads((case / "expect.json").read_text())
     monkeypatch.syspath_prepend(case)
     monkeypatch.delitem(sys.modules, "model", raising=False)
+    if case.name in SILENT_RULES:
+        # An earlier test's optimizer would be waited for, which shifts the first step.
+        gc.collect()
 
     run = scripts.watched(case / "train.py", deep)
 

@@ -14,11 +14,12 @@ from probe_lsp.analysis.silent.layout import Key
 from probe_lsp.analysis.silent.look import Context, Look
 from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
 
-# How many of the latest points are fitted, and how much of their variance the fit must explain.
-_WINDOWS = ((10, 0.8), (6, 0.9), (4, 0.97))
-_LEAST_RISE = 1.25
-# A peak is judged once it is this near its limit; or, if it will get there within so few steps, this near.
-_NEAR, _FEW_STEPS, _NEAR_IF_FAST = 1 / 4, 12, 1 / 512
+# How many of the latest points are fitted, the share of their variance that the fit must explain, and their least rise.
+_WINDOWS = ((16, 0.7, 1.3), (10, 0.8, 1.3), (6, 0.9, 1.6), (4, 0.97, 4.0))
+# A peak is judged once it is this near its limit.
+_NEAR = 1 / 4
+# One that has risen steeply, and will get there within a few steps, is judged from further off.
+_STEEP_RISE, _FEW_STEPS, _NEAR_IF_FAST = 8.0, 12, 1 / 512
 _LEAST_GROWTH_OF_LOGITS = 4
 Point = tuple[int, float]
 
@@ -81,18 +82,19 @@ class Forecast(Rule):
             points = history.setdefault(key, deque(maxlen=_WINDOWS[0][0]))
             if not points or look.step > points[-1][0]:
                 points.append((look.step, peak))
-            trend = trend_towards(limit, list(points)) if peak >= limit * _NEAR_IF_FAST else None
-            horizon = self.thresholds.forecast_steps
-            if trend and trend.steps_left <= (horizon if peak >= limit * _NEAR else min(horizon, _FEW_STEPS)):
-                trends[node] = trend
+            if peak >= limit * _NEAR_IF_FAST:
+                horizon, is_near = self.thresholds.forecast_steps, peak >= limit * _NEAR
+                trend = trend_towards(limit, list(points), 1.0 if is_near else _STEEP_RISE)
+                if trend and trend.steps_left <= (horizon if is_near else min(horizon, _FEW_STEPS)):
+                    trends[node] = trend
         return dict(sorted(trends.items()))
 
 
-def trend_towards(limit: float, points: Sequence[Point]) -> Trend | None:
+def trend_towards(limit: float, points: Sequence[Point], least_rise: float = 1.0) -> Trend | None:
     """By a straight or an exponential line, whichever fits better. None unless the rise is steady and goes on."""
-    for count, least_fit in _WINDOWS:
+    for count, least_fit, rise in _WINDOWS:
         steps, peaks = zip(*points[-count:], strict=True)
-        if len(steps) < count or peaks[-1] < _LEAST_RISE * peaks[0]:
+        if len(steps) < count or peaks[-1] < max(rise, least_rise) * peaks[0]:
             continue
         scales = ((peaks, limit), ([math.log(each) for each in peaks], math.log(limit)))
         fit, values, target = max((statistics.correlation(steps, values), list(values), end) for values, end in scales)

@@ -188,7 +188,7 @@ class Judge:
             return steps >= (min(patience, LEAST_STEPS_OF_A_SHORT_RUN) if is_over else patience)
         if suspect.looks >= LEAST_LOOKS and steps >= STEPS_FOR_THE_LEAST_LOOKS:
             return True
-        return suspect.looks >= (sign.looks / 2 if is_over else sign.looks)
+        return suspect.looks >= sign.looks or (is_over and (sign.is_momentary or suspect.looks >= sign.looks / 2))
 
     def _finding(self, suspect: _Suspect) -> Finding:
         sign = suspect.sign

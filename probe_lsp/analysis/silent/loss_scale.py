@@ -47,7 +47,7 @@ class LossScaleCollapse(Rule):
             return None
         what = (
             f"the loss scale has fallen from {number(start)} to {number(scale)}, "
-            f"and {plural(self._skipped_steps, 'step')} of the last {step.number - since + 1:,} were skipped"
+            f"and the scaler has skipped {self._skipped_steps:,} of the last {plural(step.number - since + 1, 'step')}"
         )
         remedy = "compute that part in float32, use bfloat16, or scale the loss down (a mean in place of a sum)"
         sign = Sign("loss-scale-collapse", None, what, remedy, "backward", since=since)

@@ -75,7 +75,7 @@ class LossSpike(Rule):
         if not spike.rows and (calm := self._calm):
             nodes = calm.layout.nodes
             usual = {node.module: calm.rms(index) for index, node in enumerate(nodes) if node.module}
-            if layers := calm.layout.layers:
+            if layers := list(filter(calm.has_gradient, calm.layout.layers)):
                 usual[""] = calm.rms(next(iter(calm.layout.inputs[min(layers)]), min(layers)))
         for layer in spike.layers:
             reference = layer.others if spike.rows else usual.get(layer.module, math.nan)
