@@ -77,10 +77,17 @@ class Meeting:
 
 
 def _is_behind(own: Presence, others: list[Presence]) -> bool:
-    """Ranks that have done the same collectives need nothing from each other, however they count their steps."""
+    """Step numbers alone prove nothing, since ranks may count differently; nor can an old word show a lead."""
     here = own.position
-    return any(each.position.step > here.step and not each.position.is_level_with(here) for each in others)
+    counts = any(here.collectives.values())
+    return any(each.position.step > here.step and (each.position.lead_over(here) > 0 or not counts) for each in others)
 
 
 def _is_awaited(own: Presence, stuck: list[Presence]) -> bool:
-    return any(not each.is_held and each.position.lead_over(own.position) > 0 for each in stuck)
+    """By a rank that counts its steps lower or, in a pipeline, one that sends and receives less often."""
+    here = own.position
+    return any(
+        each.position.lead_over(here) > 0 or (each.position.step > here.step and not each.position.is_level_with(here))
+        for each in stuck
+        if not each.is_held
+    )
