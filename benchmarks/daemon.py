@@ -140,12 +140,12 @@ def latency(project):
 
 
 def start_up(project):
-    """Timed inside each start, since the starts themselves vary by more than the hook costs."""
+    """CPU time, taken inside each start, since the starts themselves vary by more than the hook costs."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", project / "venv"], check=True)
     python = project / "venv" / "bin" / "python"
     probe("hook", "on", "--python", python)
     [switch] = project.glob("venv/lib/*/site-packages/_probe_dormant.pth")
-    timer = "import time; print('at', time.perf_counter_ns())\n"
+    timer = "import time; print('at', time.process_time_ns())\n"
     switch.with_name("_probe_d.pth").write_text(timer)
     switch.with_name("_probe_e.pth").write_text(timer)
     costs = []
