@@ -94,7 +94,9 @@ def ask_to_detach(worker: psutil.Process) -> Letter:
 
 def is_asked_to_attach(worker: psutil.Process) -> bool:
     letter, reply = mail_of(worker, Letter), mail_of(worker, Reply)
-    return bool(letter and letter.wish == "attach" and not (reply and reply.sent == letter.sent and _is_no(reply)))
+    if letter is None or letter.wish != "attach":
+        return False
+    return reply is None or reply.sent != letter.sent or reply.state in ("queued", "attached")
 
 
 def reply_to(worker: psutil.Process, letter: Letter, deadline: float) -> Reply:
@@ -118,10 +120,6 @@ def clear_old_mail() -> None:
             pid, _, kind = path.name.partition(".")
             if pid.isdecimal() and kind in ("letter", "reply", "py") and not psutil.pid_exists(int(pid)):
                 path.unlink(missing_ok=True)
-
-
-def _is_no(reply: Reply) -> bool:
-    return reply.state in ("failed", "detached")
 
 
 def _when_it_will_hear(letter: Letter) -> str:

@@ -116,7 +116,9 @@ class Keeper:
         """Return whether there is more to do, which waits so that new processes are not kept waiting."""
         deadline, excess = time.monotonic() + LONGEST_TURN_SECONDS, self.size - goal
         for measure, path, kept in self._measures():
-            if excess <= 0 or not _is_own_folder(path):
+            if excess <= 0:
+                break
+            if not _is_own_folder(path):
                 continue
             with self._trying(path, kept):
                 run = kept.run or Run(path)

@@ -33,7 +33,7 @@ LOOPS = {
     ),
     "sgd, which keeps no count": (
         "optimizer = torch.optim.SGD(weights, 0.1)",
-        "loss_at(step).backward(); optimizer.step()",
+        "optimizer.zero_grad(); loss_at(step).backward(); optimizer.step()",
         0,
     ),
     "accumulation": (
@@ -41,7 +41,11 @@ LOOPS = {
         "loss_at(step).backward(); loss_at(-1).backward(); optimizer.step(); optimizer.zero_grad()",
         6,
     ),
-    "closure": ("optimizer = torch.optim.Adam(weights)", "optimizer.step(lambda: loss_at(step).backward())", 6),
+    "closure": (
+        "optimizer = torch.optim.Adam(weights)",
+        "optimizer.step(lambda: optimizer.zero_grad() or loss_at(step).backward())",
+        6,
+    ),
     "scaler and scheduler": (
         "optimizer = torch.optim.Adam(weights); scaler = torch.amp.GradScaler('cpu'); schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3)",
         "scaler.scale(loss_at(step)).backward(); scaler.step(optimizer); scaler.update(); schedule.step(); optimizer.zero_grad()",
@@ -55,7 +59,7 @@ LOOPS = {
     "the user's own modes and hooks": (
         "optimizer = torch.optim.Adam(weights); import contextlib; stack = contextlib.ExitStack(); stack.enter_context(torch.device('cpu')); "
         "from torch.optim.optimizer import register_optimizer_step_post_hook as hook; [stack.enter_context(hook(lambda *_: None)) for _ in 'ab']",
-        "loss_at(step).backward(); optimizer.step(); step == 19 and stack.close()",
+        "optimizer.zero_grad(); loss_at(step).backward(); optimizer.step(); step == 19 and stack.close()",
         6,
     ),
 }
