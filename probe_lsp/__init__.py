@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from probe_lsp.capture.recording.loading import Loaded
 
 __version__ = "0.1.0"
-__all__ = ["start", "stop", "watch"]
+__all__ = ["load", "record", "save", "start", "stop", "watch"]
 
 
 def start(
@@ -25,13 +29,13 @@ def start(
     perturb_memory: int | str | None = None,
     fix: str | list[str] | None = None,
     record: str | None = None,
-    record_steps: object = None,
-    record_ranks: object = None,
-    record_tokens: object = None,
-    record_modules: object = None,
-    record_ops: object = None,
-    record_range: object = None,
-    record_only: object = None,
+    record_steps: int | str | Sequence[int | str] | None = None,
+    record_ranks: int | str | Sequence[int | str] | None = None,
+    record_tokens: int | str | Sequence[int | str] | None = None,
+    record_modules: str | list[str] | None = None,
+    record_ops: str | list[str] | None = None,
+    record_range: str | None = None,
+    record_only: str | list[str] | None = None,
     against: str | os.PathLike[str] | None = None,
     against_calls: int | None = None,
 ) -> str:
@@ -65,3 +69,24 @@ def watch(dir: str | os.PathLike[str] | None = None, **options: object) -> Itera
     finally:
         if not was_watching:
             stop()
+
+
+def record(detail: str = "statistics", **choices: object) -> AbstractContextManager[str]:
+    """Record the calls in a block. The choices are those of `probe run --record-...`, such as `modules="attn"`."""
+    from probe_lsp.capture.recording import api
+
+    return api.record(detail, choices)
+
+
+def save(value: object, name: str, *, gradient: bool = True) -> None:
+    """Record a tensor, a number, a string or a nest of them, and each tensor's gradient. `probe show` lists them."""
+    from probe_lsp.capture.recording import api
+
+    api.save(value, name, gradient)
+
+
+def load(name: str = "*", path: str | os.PathLike[str] | None = None, **choices: object) -> list[Loaded]:
+    """The recorded calls and saved values with this name. `steps`, `ranks`, `tokens` and `modules` narrow them."""
+    from probe_lsp.capture.recording import loading
+
+    return loading.load(name, path, choices)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from probe_lsp import recording_plan
 from probe_lsp.errors import OptionError
 from probe_lsp.options import Options, parse_size
 from probe_lsp.rules import RULES
@@ -41,26 +40,33 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     perturb_backward: bool = _DEFAULTS.perturb_backward
     perturb_memory: int | str = _DEFAULTS.perturb_memory
     fix: str | list[str] = _DEFAULTS.fix
-    record: str = ""
-    record_steps: str | int | list[str | int] = ""
-    record_ranks: str | int | list[str | int] = ""
-    record_tokens: str | int | list[str | int] = ""
-    record_modules: str | list[str] = ""
-    record_ops: str | list[str] = ""
-    record_range: str = ""
-    record_only: str | list[str] = ""
+    record: str = _DEFAULTS.record
+    record_steps: int | str | list[int | str] = _DEFAULTS.record_steps
+    record_ranks: int | str | list[int | str] = _DEFAULTS.record_ranks
+    record_tokens: int | str | list[int | str] = _DEFAULTS.record_tokens
+    record_modules: str | list[str] = _DEFAULTS.record_modules
+    record_ops: str | list[str] = _DEFAULTS.record_ops
+    record_range: str = _DEFAULTS.record_range
+    record_only: str | list[str] = _DEFAULTS.record_only
 
     def options(self, **chosen: Any) -> Options:
         """A run's options: those that are chosen and not None, else the project's."""
         values = {name: getattr(self, name) for name in Options._fields if name in self.__struct_fields__}
         values |= {name: value for name, value in chosen.items() if value is not None}
         values["max_size"] = parse_size(values["max_size"])
-        if any(values[name] != getattr(_DEFAULTS, name) for name in values if name.startswith(("perturb", "fix"))):
-            from probe_lsp.perturbation_plan import as_options
+        if _chooses(values, "perturb", "fix"):
+            from probe_lsp import perturbation_plan
 
-            values |= as_options(values)
-        values |= recording_plan.as_options(values)
+            values |= perturbation_plan.as_options(values)
+        if _chooses(values, "record"):
+            from probe_lsp import recording_plan
+
+            values |= recording_plan.as_options(values)
         return Options(**values).checked()
+
+
+def _chooses(values: dict[str, Any], *prefixes: str) -> bool:
+    return any(value != getattr(_DEFAULTS, name) for name, value in values.items() if name.startswith(prefixes))
 
 
 def load_settings(*folders: str | os.PathLike[str]) -> Settings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -61,14 +61,15 @@ class Entry(NamedTuple):
         return (self.site.user or self.site.library) if self.site else None
 
 
-def entries(run: Path, names: Names, filters: Plan) -> Iterator[Entry]:
+def entries(run: Path, names: Names, filters: Plan, on_damage: Callable[[str], object]) -> Iterator[Entry]:
     """By step, then by rank, then in the order in which the calls began."""
     return heapq.merge(
-        *(_entries_of(each, names, filters) for each in layout.processes(run)), key=attrgetter("step", "rank")
+        *(_entries_of(each, names, filters, on_damage) for each in layout.processes(run)),
+        key=attrgetter("step", "rank"),
     )
 
 
-def _entries_of(process: Path, names: Names, filters: Plan) -> Iterator[Entry]:
+def _entries_of(process: Path, names: Names, filters: Plan, on_damage: Callable[[str], object]) -> Iterator[Entry]:
     rank, sites = 0, {}
     for record in Cursor(process, kinds=(Header, Site)):
         if isinstance(record, Header):
@@ -77,7 +78,7 @@ def _entries_of(process: Path, names: Names, filters: Plan) -> Iterator[Entry]:
             sites[record.id] = record
     if filters.ranks is not None and rank not in filters.ranks:
         return
-    for outline, recorded in sorted(read_recorded(process), key=lambda pair: pair[1].step):
+    for outline, recorded in sorted(read_recorded(process, on_damage), key=lambda pair: pair[1].step):
         is_chosen = filters.steps is None or recorded.step in filters.steps
         if is_chosen and (calls := [each for each in outline.calls if _passes(each, names, filters)]):
             rows = _Rows(process, outline, recorded)

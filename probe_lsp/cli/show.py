@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -38,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     filters = plan_from("", {name: getattr(args, name) for name in FILTERS}, FILTERS)
     run = chosen_run(args.path)
-    found = entries(run, Names(args.name), filters)
+    found = entries(run, Names(args.name), filters, lambda gap: print(f"probe: {printable(gap)}", file=sys.stderr))
     if (first := next(found, None)) is None:
         if any((process / RECORDED).exists() for process in layout.processes(run)):
             raise TraceError(f"nothing that {run} recorded fits these choices")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntFlag
 from pathlib import Path
 from typing import Literal
@@ -72,8 +72,9 @@ class Row(_Part, frozen=True):
 
 
 class Outline(_Record, frozen=True):
-    """Calls in the order in which they began. It holds for the records after it, up to the next outline."""
+    """Calls in the order in which they began. It is written again only when it has changed."""
 
+    id: int
     calls: list[RecordedCall]
     rows: list[Row]
 
@@ -82,6 +83,7 @@ class Recorded(_Record, frozen=True):
     """The values of a step, or of a part of one. Each list has an item for every row, or is empty."""
 
     step: int
+    outline: int
     stats: Packed
     checksums: list[int | None] = []
     # The number of the file that holds the tensor, under its row's number, or `LEFT_OUT`.
@@ -92,14 +94,18 @@ def tensor_file(process: Path, number: int) -> Path:
     return process / f"recorded-{number:06d}.safetensors"
 
 
-def read_recorded(process: Path) -> Iterator[tuple[Outline, Recorded]]:
-    """Oldest first. Values whose outline was damaged are left out."""
+def read_recorded(
+    process: Path, on_damage: Callable[[str], object] = lambda gap: None
+) -> Iterator[tuple[Outline, Recorded]]:
+    """In the order of writing."""
     if layout.stamp_of(process / RECORDED) is None:
         return
     reader = FrameReader[Outline | Recorded](process / RECORDED, Outline | Recorded)
-    outline, damaged = None, 0
+    outline = None
     for record in reader:
         if isinstance(record, Outline):
-            outline, damaged = record, reader.damaged
-        elif outline and damaged == reader.damaged:
+            outline = record
+        elif outline and outline.id == record.outline:
             yield outline, record
+    if reader.damaged:
+        on_damage(f"damaged records in {process.name}/{RECORDED} were passed over")

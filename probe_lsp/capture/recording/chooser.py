@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from probe_lsp.analysis.operators import canonical
-from probe_lsp.capture.traits import Traits
 from probe_lsp.recording_plan import Detail, End, Plan
 from probe_lsp.selection import Names
 from probe_lsp.trace.recorded import Side
@@ -85,6 +84,14 @@ class Chooser:
         """A comparison aligns runs by their deep steps, which cost little beside such a recording."""
         return self.plan.detail > (Detail.STATISTICS if self.plan.is_narrowed else Detail.STRUCTURE)
 
+    @property
+    def may_open(self) -> bool:
+        """Whether to look into modules, in case calls are to be recorded before they return."""
+        return True
+
+    def takes_rank(self, rank: int) -> bool:
+        return self.plan.ranks is None or rank in self.plan.ranks
+
     def takes_step(self, step: int) -> bool:
         return self.plan.steps is None or step in self.plan.steps
 
@@ -100,7 +107,7 @@ class Chooser:
         aliases = self._module_aliases(module, path)
         is_matched = self.modules.match(aliases) or self._is_inside_a_match()
         self._running.append(_Running(is_matched, self._advance(aliases)))
-        if self._is_in_range and self._takes_module(aliases, is_matched):
+        if self._is_in_range and self._takes_module(is_matched):
             return Choice(type(module).__name__, self._detail(aliases))
         return None
 
@@ -108,7 +115,7 @@ class Chooser:
         if self._running.pop().ends_range:
             self._is_in_range = False
 
-    def operator(self, name: str, called: Traits | Any, frame: FrameType) -> Choice | None:
+    def operator(self, name: str, called: Any, frame: FrameType) -> Choice | None:
         """`called` is a torch function's traits, or a callable that is taken as a whole."""
         aliases = self._operator_aliases(name, called, frame)
         ends_range = self._advance(aliases)
@@ -117,9 +124,14 @@ class Chooser:
         return Choice(name, self._detail(aliases)) if is_taken else None
 
     def unused_patterns(self) -> Iterator[str]:
-        ends = [("call", each.patterns) for each in (self._first, self._last) if each]
-        for noun, patterns in (("module", self.modules), ("operator", self.ops), *ends):
+        for noun, patterns in (("module", self.modules), ("operator", self.ops)):
             yield from (f"no {noun} matched {pattern!r}" for pattern in patterns.unused())
+        yield from self._unused_ends()
+
+    def _unused_ends(self) -> Iterator[str]:
+        for which, marker in (("begin", self._first), ("end", self._last)):
+            for pattern in marker.patterns.unused() if marker else ():
+                yield f"no call matched {pattern!r}, which was to {which} the range"
 
     def _advance(self, aliases: Aliases) -> bool:
         """Return whether the range ends with this call."""
@@ -131,12 +143,13 @@ class Chooser:
         return bool(self._running) and self._running[-1].is_matched
 
     def _module_aliases(self, module: Module, path: str) -> Aliases:
-        return module_aliases(path, type(module).__name__)
+        parts = path.split(".")
+        return type(module).__name__, *(".".join(parts[start:]) for start in range(len(parts)))
 
-    def _operator_aliases(self, name: str, called: Traits | Any, frame: FrameType) -> Aliases:
+    def _operator_aliases(self, name: str, called: Any, frame: FrameType) -> Aliases:
         return name, name.strip("_"), canonical(name)
 
-    def _takes_module(self, aliases: Aliases, is_matched: bool) -> bool:
+    def _takes_module(self, is_matched: bool) -> bool:
         return "modules" in self.plan.words and (is_matched or not self.modules) and not self.ops
 
     def _takes_operator(self, aliases: Aliases) -> bool:
@@ -145,8 +158,3 @@ class Chooser:
 
     def _detail(self, aliases: Aliases) -> Detail:
         return self.plan.detail
-
-
-def module_aliases(path: str, class_name: str) -> Aliases:
-    parts = path.split(".")
-    return class_name, *(".".join(parts[start:]) for start in range(len(parts)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +74,7 @@ class Loaded:
 
 def load(name: str, path: str | os.PathLike[str] | None, choices: dict[str, Any]) -> list[Loaded]:
     run = layout.find_run(Path(path or load_settings(os.curdir).dir))
-    return list(map(_loaded, entries(run, Names(name), plan_from("", choices, FILTERS))))
+    return list(map(_loaded, entries(run, Names(name), plan_from("", choices, FILTERS), warnings.warn)))
 
 
 def _loaded(entry: Entry) -> Loaded:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
@@ -17,13 +16,13 @@ from torch.nn import Module
 
 from probe_lsp.analysis.phrases import plural
 from probe_lsp.analysis.text import printable
-from probe_lsp.capture.boundary import steps_taken_by
 from probe_lsp.capture.recorder import rank_and_world_size, say
-from probe_lsp.capture.recording import leaves, loop_position
+from probe_lsp.capture.recording import leaves
 from probe_lsp.capture.recording.chooser import Choice, Chooser
 from probe_lsp.capture.recording.shelf import Shelf
 from probe_lsp.capture.recording.take import Take
 from probe_lsp.capture.recording.tokens import Tokens
+from probe_lsp.capture.recording.whereabouts import Whereabouts
 from probe_lsp.capture.session import Session
 from probe_lsp.capture.tape import Call
 from probe_lsp.capture.traits import Role, Traits, written_tensors
@@ -52,14 +51,15 @@ def record_as_the_options_say(session: Session) -> None:
 
 class Recording:
     def __init__(self, session: Session) -> None:
-        self._session, self._clock = session, session.clock
+        self._session, self._where = session, Whereabouts(session.clock, session.models)
         self._shelf = Shelf(session.recorder, session.options.max_size, self.complain)
         self._complaints: set[str] = set()
         self.chooser = Chooser(plan_from("saved", {}))
         self.tokens = Tokens()
         self._token: int | None = None
         self._take: Take | None = None
-        self._step = session.clock.step
+        # Those of earlier passes of this step, each with its step. Gradients may still come for them.
+        self._earlier_takes: list[tuple[Take, int]] = []
         self._is_chosen = self._has_chosen = False
         # What comes before the first step, such as making the weights, is not a part of it.
         self.has_begun = False
@@ -67,8 +67,6 @@ class Recording:
         self._may_deepen = not session.models.roots
         self._paths: list[str] = []
         self._writing: tuple[Leave | None, list[Tensor]] | None = None
-        self._last_boundary: loop_position.Position | None = None
-        self._has_moved_on = False
 
     def choose(self, chooser: Chooser) -> Chooser:
         """Return the one that chose until now."""
@@ -78,16 +76,7 @@ class Recording:
 
     def reconsider(self) -> None:
         """The step's number, or what is chosen, may have changed."""
-        clock = self._clock
-        if clock.has_trained:
-            self._step = max(self._step, clock.step)
-        elif not torch.is_grad_enabled():
-            self._step = clock.step
-        else:
-            # A resumed run's clock learns its step only from the first backward pass.
-            taken = [steps_taken_by(each) or 0 for each in self._session.models.idle_optimizers()]
-            self._step = max([clock.step, clock.first_step, *taken])
-        self._is_chosen = self._takes(self._step)
+        self._is_chosen = any(map(self._takes, self._where.possible_steps()))
         if self.is_active():
             self._session.tape.defers = False
 
@@ -100,7 +89,7 @@ class Recording:
     # What the hooks tell
 
     def is_active(self) -> bool:
-        return self._is_chosen and self.chooser.plan.detail is not Detail.SAVED
+        return self._is_chosen and self.chooser.plan.detail is not Detail.SAVED and self.chooser.may_open
 
     def wants(self, call: Call, args: Any, kwargs: Any) -> bool:
         if call.root is None or call.root.parameter_names:
@@ -114,6 +103,8 @@ class Recording:
             return None
         chooser, is_module, leave = self.chooser, isinstance(callee, Module), None
         if is_module:
+            callee = internals.wrapped_module(callee) if internals.is_compiled_module(callee) else callee
+            path = type(callee).__name__ if path == name else path
             choice = chooser.enter_module(callee, path)
         else:
             owner = getattr(callee, "__self__", None)
@@ -148,11 +139,11 @@ class Recording:
                 leave(outputs)
 
     def turn(self, finished: int) -> None:
-        self._close_take(finished)
-        self._last_boundary, self._has_moved_on = loop_position.position_of(sys._getframe()), False
-        self._step, self._may_deepen, self.has_begun = finished + 1, True, True
+        self._close_takes(finished)
+        self._where.turn(finished)
+        self._may_deepen = self.has_begun = True
         self.chooser.next_step()
-        if self._clock.has_trained:
+        if self._session.clock.has_trained:
             self._token = None
             self.tokens.rewind()
         self._is_chosen = self._takes(finished + 1)
@@ -160,13 +151,13 @@ class Recording:
             self._session.deep_steps.requested = max(1, self._session.deep_steps.requested)
 
     def forget_tensors(self) -> None:
-        if self._take:
-            self._take.forget_tensors()
+        for take in filter(None, [self._take, *(take for take, _ in self._earlier_takes)]):
+            take.forget_tensors()
 
     def finish(self) -> None:
-        self._close_take(self._step)
+        self._close_takes(self._where.step)
         shelf = self._shelf
-        shelf.wait(self._step)
+        shelf.wait(self._where.step)
         if not shelf.calls and not self.has_begun:
             return
         lines = list(self.chooser.unused_patterns()) if self._has_chosen else []
@@ -188,20 +179,17 @@ class Recording:
         values, detail = list(leaves.of_saved(value)), self.chooser.detail_of_saved
         if self._is_recomputing(name, values, with_gradient):
             return
-        is_late = not in_call and self._is_after_the_step(frame)
-        step = self._step - is_late
-        if not (self._takes(step) and self._is_token_chosen()):
+        is_late = not in_call and self._where.is_after_the_step(frame)
+        step = self._where.step - is_late
+        is_chosen = (self._takes(step) if is_late else self._is_chosen) and self._is_token_chosen()
+        if not is_chosen or (take := self._new_take(step) if is_late else self._current_take()) is None:
             return
-        take = self._new_take(step) if is_late else self._current_take()
-        if take:
-            outputs = take.arguments(values, detail, detail if with_gradient else None)
-            sides = Side.OUTPUTS | Side.OUTPUT_GRADIENTS if with_gradient else Side.OUTPUTS
-            depth, site = len(self._paths), self._site(frame)
-            take.calls.append(
-                RecordedCall("saved", storable(name), self._path(), site, depth, sides, (), outputs, self._token)
-            )
-            if is_late:
-                take.close(step)
+        outputs = take.arguments(values, detail, detail if with_gradient else None)
+        sides = Side.OUTPUTS | Side.OUTPUT_GRADIENTS if with_gradient else Side.OUTPUTS
+        place = self._path(), self._site(frame), len(self._paths)
+        take.calls.append(RecordedCall("saved", storable(name), *place, sides, (), outputs, self._token))
+        if is_late:
+            take.close(step)
 
     def _is_recomputing(self, name: str, values: leaves.Leaves, with_gradient: bool) -> bool:
         """A checkpoint runs its forward pass again, and a reentrant one has gradients only then."""
@@ -217,24 +205,18 @@ class Recording:
                 break
         return bool(earlier)
 
-    def _is_after_the_step(self, frame: FrameType) -> bool:
-        clock = self._clock
-        if self._has_moved_on or clock.has_backward or not clock.step:
-            return False
-        if self._last_boundary is not None:
-            return loop_position.comes_after(frame, self._last_boundary)
-        if place := clock.last_update[1]:
-            return place.user is not None and loop_position.comes_after(frame, dict([place.user]))
-        return True
-
     # Calls
 
     def _before_model(self, call: Call, args: Any, kwargs: Any) -> None:
-        self._has_moved_on = self.has_begun = True
+        self.has_begun = True
+        if self._where.before_model(call) and self._take:
+            self._take.await_no_second_gradients()
+            self._earlier_takes.append((self._take, self._where.step))
+            self._take = None
         self.reconsider()
         take = self._take
         if take and len(take.calls) + len(take.rows) > ITEMS_IN_A_PART and not take.awaits_gradients:
-            self._close_take(self._step)
+            self._close_takes(self._where.step)
         if self.chooser.plan.tokens is not None and call.root:
             module = call.root.module()
             is_training = call.modes[0] and module is not None and module.training
@@ -243,7 +225,7 @@ class Recording:
         needs_deep_step = self.is_active() and self.chooser.needs_deep_steps and self._is_token_chosen()
         if needs_deep_step and self._may_deepen and deep_steps.current is None:
             deep_steps.requested += 1
-            deep_steps.begin(self._step)
+            deep_steps.begin(self._where.step)
         self._may_deepen &= not call.modes[0]
 
     def _begin_function(self, traits: Traits, args: Any, kwargs: Any, frame: FrameType) -> Leave | None:
@@ -290,27 +272,28 @@ class Recording:
             leave(leaves.of_result(result))
 
     def _current_take(self) -> Take | None:
-        take = self._take = self._take or self._new_take(self._step)
+        take = self._take = self._take or self._new_take(self._where.step)
         if len(take.calls) + len(take.rows) < MOST_ITEMS_IN_A_PART:
             return take
         self.complain(f"calls to record beyond {MOST_ITEMS_IN_A_PART:,} calls and tensors in one pass: choose less")
         return None
 
     def _new_take(self, step: int) -> Take:
-        self._shelf.seal(step)
-        return Take(self._shelf, step, lambda: self._session.investigator.replay is not None)
+        unchosen = [each for each in self._where.possible_steps() if not self._takes(each)]
+        return Take(self._shelf, step, unchosen, lambda: self._session.investigator.replay is not None)
 
-    def _close_take(self, step: int) -> None:
-        take, self._take = self._take, None
-        if take:
-            take.close(step)
+    def _close_takes(self, step: int) -> None:
+        takes = [*self._earlier_takes, (self._take, step)]
+        self._earlier_takes, self._take = [], None
+        for take, its_step in takes:
+            if take:
+                take.close(its_step)
 
     def _takes(self, step: int) -> bool:
         return self.chooser.takes_step(step) and self._takes_any()
 
     def _takes_any(self) -> bool:
-        ranks = self.chooser.plan.ranks
-        return (ranks is None or rank_and_world_size()[0] in ranks) and not self._shelf.is_closed
+        return self.chooser.takes_rank(rank_and_world_size()[0]) and not self._shelf.is_closed
 
     def _is_token_chosen(self) -> bool:
         tokens = self.chooser.plan.tokens

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from probe_lsp.capture.recorder import Recorder
@@ -13,7 +14,7 @@ from probe_lsp.numerics.contents import copy_of
 from probe_lsp.numerics.flat import dtype_name
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import PREAMBLE, frame
-from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, tensor_file
+from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, RecordedCall, Row, tensor_file
 from probe_lsp.trace.writer import TraceWriter
 
 SHARE_OF_THE_LIMIT = 0.5
@@ -33,18 +34,21 @@ class Shelf:
         self._room = int(max_size * SHARE_OF_THE_LIMIT)
         self._limit = f"half of the size limit of {max_size / 1e6:g}MB"
         self._used = 0
-        self._outline: Outline | None = None
+        self._outline = Outline(-1, [], [])
         self._file = 0
         self._gathered: dict[str, Tensor] = {}
-        self._gathered_bytes = 0
+        self._gathered_bytes = self._gatherer = 0
         self._waiting: deque[tuple[threading.Event, int]] = deque()
         self._failure: str | None = None
         self._has_refused = False
         self.is_closed = False
         self.calls = self.tensors = self.left_out = 0
 
-    def put_tensor(self, tensor: Tensor, row: int, step: int) -> int:
-        """Return the number of the file that will hold it."""
+    def put_tensor(self, take: object, tensor: Tensor, row: int, step: int) -> int:
+        """Return the number of the file that will hold it. Takes share no file, since each numbers its own rows."""
+        if id(take) != self._gatherer:
+            self._send_tensors(step)
+            self._gatherer = id(take)
         room = self._room * SHARE_FOR_TENSORS - self._used - BYTES_OF_A_TENSORS_HEADER
         fits = not self.is_closed and (tensor.is_nested or tensor.numel() * tensor.element_size() <= room)
         copy = copy_of(tensor) if fits else None
@@ -64,18 +68,20 @@ class Shelf:
         self._used += size
         self.tensors += 1
         if self._gathered_bytes >= BYTES_IN_A_FILE:
-            self.seal(step)
+            self._send_tensors(step)
         return file
 
-    def put(self, outline: Outline, recorded: Recorded) -> None:
-        content = (b"" if outline == self._outline else frame(outline)) + frame(recorded)
+    def put(self, calls: list[RecordedCall], rows: list[Row], recorded: Recorded) -> None:
+        """`recorded` gets its outline's id here."""
+        is_new = (calls, rows) != (self._outline.calls, self._outline.rows)
+        outline = Outline(self._outline.id + is_new, calls, rows)
+        content = (frame(outline) if is_new else b"") + frame(replace(recorded, outline=outline.id))
         if self._used + len(content) > self._room:
             self._close(recorded.step, f"it has filled {self._limit}: {_WAY_OUT}")
         if self.is_closed:
-            self.tensors -= len(self._gathered)
-            self._gathered = {}
+            self._drop_gathered()
             return
-        self.seal(recorded.step)
+        self._send_tensors(recorded.step)
         self._outline = outline
         self._used += len(content)
         self.calls += len(outline.calls)
@@ -85,6 +91,10 @@ class Shelf:
                 file.write(content if file.tell() else PREAMBLE + content)
 
         self._send(append, len(content), recorded.step)
+
+    def take_back(self, take: object) -> None:
+        if id(take) == self._gatherer:
+            self._drop_gathered()
 
     def wait(self, step: int, most_bytes: int = 0) -> None:
         """Until no more than so many bytes are still on their way."""
@@ -98,13 +108,17 @@ class Shelf:
         if self._failure:
             self._close(step, f"it could not be written ({self._failure}), and its last part is lost too")
 
+    def _drop_gathered(self) -> None:
+        self.tensors -= len(self._gathered)
+        self._used -= self._gathered_bytes
+        self._gathered, self._gathered_bytes = {}, 0
+
     def _close(self, step: int, reason: str) -> None:
         if not self.is_closed:
             self.is_closed = True
             self._complain(f"what was to be recorded from step {step} on: {reason}")
 
-    def seal(self, step: int) -> None:
-        """Later tensors go in another file. Rows are numbered afresh in each take, so takes cannot share one."""
+    def _send_tensors(self, step: int) -> None:
         if not self._gathered:
             return
         from safetensors.torch import save

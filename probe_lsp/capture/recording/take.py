@@ -21,7 +21,7 @@ from probe_lsp.numerics.contents import checksum
 from probe_lsp.numerics.flat import dtype_name, shape_of
 from probe_lsp.numerics.statistics import StatsBatch
 from probe_lsp.recording_plan import Detail
-from probe_lsp.trace.recorded import Argument, Outline, Recorded, RecordedCall, Row
+from probe_lsp.trace.recorded import Argument, Recorded, RecordedCall, Row
 from probe_lsp.trace.stats import UNMEASURED, Packed
 
 
@@ -39,8 +39,9 @@ class _Write(NamedTuple):
 
 
 class Take:
-    def __init__(self, shelf: Shelf, step: int, is_replaying: Callable[[], bool]) -> None:
-        self._shelf, self._step, self._is_replaying = shelf, step, is_replaying
+    def __init__(self, shelf: Shelf, step: int, unchosen: list[int], is_replaying: Callable[[], bool]) -> None:
+        """It is given up if it turns out to be of one of the `unchosen` steps."""
+        self._shelf, self._step, self._unchosen, self._is_replaying = shelf, step, unchosen, is_replaying
         self.calls: list[RecordedCall] = []
         self.rows: list[Row] = []
         self.awaits_gradients = False
@@ -53,7 +54,7 @@ class Take:
         self._checksums: dict[int, int | None] = {}
         self._files: dict[int, int] = {}
         self._gradient_details: dict[int, Detail] = {}
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[int, RemovableHandle] = {}
         self._failure: Exception | None = None
         # Each device's backward pass has a thread of its own.
         self._lock = threading.Lock()
@@ -98,32 +99,39 @@ class Take:
             return
         # Neither hook changes the order of gradient sums, as one on a module would.
         if (maker := internals.node_of(tensor)) is not None:
-            self._handles.append(maker.register_prehook(partial(self._on_gradient, row, tensor.output_nr)))
+            self._handles[row] = maker.register_prehook(partial(self._on_gradient, row, tensor.output_nr))
         elif internals.is_leaf(tensor):
-            self._handles.append(tensor.register_hook(unserializable_hook(partial(self._on_gradient, row, None))))
+            self._handles[row] = tensor.register_hook(unserializable_hook(partial(self._on_gradient, row, None)))
 
     def awaits_gradient_of(self, row: int) -> bool:
         return row in self._gradient_details
+
+    def await_no_second_gradients(self) -> None:
+        for row in self.rows:
+            if row.gradient_of in self._handles:
+                self._handles.pop(row.gradient_of).remove()
 
     def forget_tensors(self) -> None:
         self._known.clear()
 
     def close(self, step: int) -> None:
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
         if self._failure:
             raise self._failure
-        if not self.calls:
+        if not self.calls or step in self._unchosen:
+            self._shelf.take_back(self)
             return
         measured, numbers = self._batch.read(), range(len(self.rows))
         stats = [measured[self._stats[row]] if row in self._stats else UNMEASURED for row in numbers]
         recorded = Recorded(
             step,
+            -1,
             Packed.of(list(chain.from_iterable(stats)) if self._stats else []),
             list(map(self._checksums.get, numbers)) if self._checksums else [],
             list(map(self._files.get, numbers)) if self._files else [],
         )
-        self._shelf.put(Outline(self.calls, self.rows), recorded)
+        self._shelf.put(self.calls, self.rows, recorded)
 
     def _row_of(self, tensor: Tensor) -> int:
         known, version = self._known.get(id(tensor)), internals.version_of(tensor)
@@ -145,7 +153,7 @@ class Take:
         if detail >= Detail.CHECKSUMS and row not in self._checksums:
             self._checksums[row] = checksum(tensor)
         if detail is Detail.TENSORS and row not in self._files:
-            self._files[row] = self._shelf.put_tensor(tensor, row, self._step)
+            self._files[row] = self._shelf.put_tensor(self, tensor, row, self._step)
 
     @internals.never_compiled
     def _on_gradient(self, row: int, output: int | None, given: Any) -> None:
