@@ -42,7 +42,7 @@ class Shown:
 
     def refresh(self) -> None:
         self.run.refresh()
-        self.report = self.run.report(self.project, self._settings)
+        self.report = self.run.report(self.project, self._settings, compared=True)
         # Ranks run the same code. A launcher or a helper process may have run none of it.
         tails = self.run.tails
         process = next((path for path, tail in tails.items() if tail.summary.deep_steps), next(iter(tails), None))

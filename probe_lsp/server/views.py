@@ -51,7 +51,7 @@ def _read(path: Path, follower: Follower) -> tuple[Run | None, Report]:
     try:
         run, report = follower.listed.get(path) or (Run(path), None)
         if report is None or (not (report.ended and report.processes) and run.refresh()):
-            report = run.report()
+            report = run.report(compared=True)
         follower.listed[path] = run, report
         return run, report
     except (ProbeError, OSError):
