@@ -1,0 +1,1 @@
+"""`probe view`: the terminal trace browser. It draws what `probe_lsp.analysis` computes."""
