@@ -8,7 +8,7 @@ from pathlib import Path
 from probe_lsp.analysis.report import merge
 from probe_lsp.analysis.run import Run
 from probe_lsp.trace import layout
-from probe_lsp.trace.framing import FrameReader
+from probe_lsp.trace.framing import read_single
 from probe_lsp.trace.marks import Merged
 from probe_lsp.trace.reader import Cursor
 from probe_lsp.trace.summary import Summary
@@ -28,8 +28,7 @@ def merged(run: Run, state: str) -> Merged:
 
 
 def stored_index(process: Path) -> Summary | None:
-    path = process / layout.INDEX
-    return next(iter(FrameReader[Summary](path, Summary)), None) if layout.stamp_of(path) else None
+    return read_single(process / layout.INDEX, Summary)
 
 
 def rebuild_index(process: Path, for_good: bool = False) -> None:

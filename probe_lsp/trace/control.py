@@ -8,8 +8,7 @@ from pathlib import Path
 import msgspec
 
 from probe_lsp.errors import TraceError
-from probe_lsp.trace import layout
-from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.framing import read_single, write_single
 
 CONTROL = "control.msgpack"
 
@@ -26,10 +25,9 @@ class Control(msgspec.Struct, frozen=True):
 
 def read_control(run: Path) -> Control:
     with suppress(OSError, TraceError):
-        if layout.stamp_of(run / CONTROL):
-            return next(iter(FrameReader[Control](run / CONTROL, Control)), Control())
+        return read_single(run / CONTROL, Control) or Control()
     return Control()
 
 
 def write_control(run: Path, control: Control) -> None:
-    layout.replace_file(run / CONTROL, PREAMBLE + frame(control))
+    write_single(run / CONTROL, control)

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from probe_lsp.errors import TraceError
+from probe_lsp.trace import layout
 
 # 1: the first format.
 FORMAT_VERSION = 1
@@ -86,6 +87,15 @@ class FrameReader(Generic[T]):
             raise TraceError(
                 f"{self.path} is in trace format {version}, and this probe reads format {FORMAT_VERSION}: upgrade probe"
             )
+
+
+def read_single(path: Path, kind: type[T]) -> T | None:
+    """Of a file that holds one value; None if that is missing or damaged."""
+    return next(iter(FrameReader[T](path, kind)), None) if layout.stamp_of(path) else None
+
+
+def write_single(path: Path, value: object) -> None:
+    layout.replace_file(path, PREAMBLE + frame(value))
 
 
 def _start_of_last_frame(data: bytes, start: int) -> int:

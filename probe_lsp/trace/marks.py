@@ -9,8 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from probe_lsp.errors import TraceError
-from probe_lsp.trace import layout
-from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.framing import read_single, write_single
 from probe_lsp.trace.records import Finding
 
 
@@ -41,10 +40,9 @@ FILES = {Launcher: "launcher.msgpack", Merged: "merged.msgpack"}
 
 def read_mark(run: Path, kind: type[Mark]) -> Mark | None:
     with suppress(OSError, TraceError):
-        if layout.stamp_of(run / FILES[kind]):
-            return next(iter(FrameReader[Mark](run / FILES[kind], kind)), None)
+        return read_single(run / FILES[kind], kind)
     return None
 
 
 def write_mark(run: Path, mark: Launcher | Merged) -> None:
-    layout.replace_file(run / FILES[type(mark)], PREAMBLE + frame(mark))
+    write_single(run / FILES[type(mark)], mark)

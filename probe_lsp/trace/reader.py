@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probe_lsp.trace import layout
-from probe_lsp.trace.framing import FrameReader
+from probe_lsp.trace.framing import FrameReader, read_single
 from probe_lsp.trace.records import Gap, Record
 from probe_lsp.trace.summary import Summary
 
@@ -62,7 +62,7 @@ class Tail:
         index = self.process / layout.INDEX
         stamp, has_changed = layout.stamp_of(index), False
         if stamp and stamp != self._index_stamp:
-            self.summary = next(iter(FrameReader[Summary](index, Summary)), Summary())
+            self.summary = read_single(index, Summary) or Summary()
             self._cursor = Cursor(self.process, self.summary.segment, self.summary.offset)
             self._index_stamp, has_changed = stamp, True
         for record in self._cursor:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from probe_lsp.trace import layout
-from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame, write_single
 from probe_lsp.trace.records import Deep, Graph, Record
 from probe_lsp.trace.summary import Summary
 from probe_lsp.trace.thinning import thin
@@ -19,7 +19,7 @@ SECONDS_BETWEEN_INDEXES = 5.0
 
 
 def write_index(process: Path, summary: Summary) -> None:
-    layout.replace_file(process / layout.INDEX, PREAMBLE + frame(summary))
+    write_single(process / layout.INDEX, summary)
 
 
 class TraceWriter:
