@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from probe_lsp.capture.deep import DeepStep
 from probe_lsp.capture.models import Models
 from probe_lsp.capture.recorder import Recorder
@@ -11,12 +13,23 @@ from probe_lsp.capture.sketcher import Sketcher
 from probe_lsp.capture.tape import Tape
 from probe_lsp.options import Options
 
+if TYPE_CHECKING:
+    from probe_lsp.capture.against import Against
+
 
 class Comparison:
     def __init__(self, options: Options, recorder: Recorder, models: Models, sites: Sites, tape: Tape) -> None:
         self._sites, self._tape = sites, tape
         self.setups = Setups(recorder.define, models, sites, tape)
+        self._against: Against | None = None
+        if options.against:
+            from probe_lsp.capture import against
+
+            self._against = against.Against(options, recorder, sites)
 
     def sketcher_for(self, deep: DeepStep, step: int, is_routine: bool) -> Sketcher | None:
         """A routine step is deep only because all are, and is kept cheap."""
-        return None if is_routine else Sketcher(self._tape, self._sites)
+        suspects = self._against.suspects_in(deep) if self._against else None
+        if is_routine and not suspects:
+            return None
+        return Sketcher(self._tape, self._sites, suspects.add if suspects else None)

@@ -33,7 +33,7 @@ _LIBRARIES = "numpy transformers accelerate lightning peft diffusers timm torchv
 
 
 class Setups:
-    def __init__(self, define: Callable[[Any], None], models: Models, sites: Sites, tape: Tape) -> None:
+    def __init__(self, define: Callable[[Setup], None], models: Models, sites: Sites, tape: Tape) -> None:
         self._define, self._models, self._sites, self._tape = define, models, sites, tape
         self._model_count = 0
         self._optimizers: list[weakref.ref[Optimizer]] = []

@@ -27,20 +27,19 @@ def random_digest() -> int:
 
 
 class Sketcher:
-    def __init__(self, tape: Tape, sites: Sites) -> None:
-        self._tape, self._sites = tape, sites
+    def __init__(self, tape: Tape, sites: Sites, on_node: Callable[[Tensor, Tensor | None], None] | None) -> None:
+        self._tape, self._sites, self._on_node = tape, sites, on_node
         self._random = random_digest()
         self._spots: list[Tensor | None] = []
         self._makers: dict[int, list[tuple[Call, str, Tensor | None]]] = {}
-        self.on_node: Callable[[Tensor, Tensor | None], None] | None = None
 
     def add(self, tensor: Tensor, op: str) -> None:
         """Called for each node of the step, in order."""
         if op == DATA and len(self._makers) < MOST_TRACED_TENSORS and (makers := self._makers_of(tensor)):
             self._makers[len(self._spots)] = makers
         self._spots.append(take_spots(tensor))
-        if self.on_node:
-            self.on_node(tensor, self._spots[-1])
+        if self._on_node:
+            self._on_node(tensor, self._spots[-1])
 
     def read(self) -> Sketch:
         makers = {
