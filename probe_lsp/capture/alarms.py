@@ -20,6 +20,10 @@ MOST_SILENCES = 4
 class Alarms:
     def __init__(self, spike_factor: float, seeks_spikes: bool) -> None:
         self._spike_factor, self._seeks_spikes = spike_factor, seeks_spikes
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """A new model, such as the next fold's, has a history of its own."""
         self.spike_above = math.inf
         # `highest` is the loss at the start, or any higher level that it has kept up since.
         self.recent_high = self.highest = 0.0
@@ -59,8 +63,11 @@ class Alarms:
         losses = sorted(list(self._losses)[self._passes // 2 :] if is_young else self._losses)
         low, median, high = (losses[len(losses) * quarter // 4] for quarter in (1, 2, 3))
         self.recent_high, self.highest = losses[-1], max(self.highest, high)
-        factor = self._spike_factor if is_young else min(self._spike_factor, _TIMES_THE_HIGH)
-        noise = median + _TIMES_THE_SPREAD * (high - low) / 2
-        limit = max(factor * self.recent_high, noise, _SHARE_OF_THE_HIGHEST * self.highest)
+        self.spike_above = math.inf
         # A loss that can be negative, as a critic's, has no scale to judge by.
-        self.spike_above = limit if losses[0] > 0 and self._seeks_spikes else math.inf
+        if losses[0] > 0 and self._seeks_spikes:
+            factor = self._spike_factor if is_young else min(self._spike_factor, _TIMES_THE_HIGH)
+            # A loss with a heavy tail, as that of a tiny batch, must jump further.
+            factor = max(factor, self.recent_high / median)
+            noise = median + _TIMES_THE_SPREAD * (high - low) / 2
+            self.spike_above = max(factor * self.recent_high, noise, _SHARE_OF_THE_HIGHEST * self.highest)

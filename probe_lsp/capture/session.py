@@ -195,6 +195,7 @@ class Session:
         self._baseline.meet([*root.parameters(), *root.buffers()])
         if root.parameter_names:
             self.recorder.start()
+            self._alarms.start_afresh()
             weights = sum(each.parameter_bytes for each in list(self.models.roots.values()))
             self.tape.allowance = max(LEAST_ALLOWANCE, int(weights * TAPE_BYTES_PER_WEIGHT_BYTE))
         if root.sharded_by and not (self.ranks and can_be_made_whole(module)):

@@ -86,6 +86,7 @@ HEALTHY = {
         optimizer = torch.optim.AdamW(model.parameters())
         padding = torch.arange(6) >= torch.tensor([[6], [3]])
         for step in range(4):
+            optimizer.zero_grad()
             model(torch.randn(2, 6, 8), src_key_padding_mask=padding).prod(-1).sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -96,6 +97,7 @@ HEALTHY = {
         model = nn.ModuleList([nn.Embedding(9, 4, sparse=DEVICE == "cpu"), nn.LSTM(4, 4)])
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(4):
+            optimizer.zero_grad()
             packed = nn.utils.rnn.pack_padded_sequence(model[0](torch.randint(9, (5, 2))), torch.tensor([5, 3], device="cpu"))
             output, (extra, _) = model[1](packed)
             output.data.sum().backward()
@@ -106,6 +108,7 @@ HEALTHY = {
         model(torch.randn(3, 5))
         optimizer = torch.optim.RMSprop(model.parameters())
         for step in range(4):
+            optimizer.zero_grad()
             model(torch.randn(3, 5)).sum().backward()
             optimizer.step()
             extra = torch.vmap(torch.func.grad(lambda x: model[0](x).sin().sum()))(torch.randn(3, 5))
@@ -119,6 +122,7 @@ HEALTHY = {
         with torch.no_grad():
             row = model.weight[0]
         for step in range(4):
+            optimizer.zero_grad()
             model(torch.randn(3, 4)).sum().backward()
             optimizer.step()
             with torch.no_grad():
@@ -130,6 +134,7 @@ HEALTHY = {
         model = nn.Linear(4, 4)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(4):
+            optimizer.zero_grad()
             with torch.device(DEVICE), FlopCounterMode(display=False) as counter:
                 F.linear(model(torch.randn(3, 4)), model.weight).sum().backward()
             optimizer.step()
@@ -178,6 +183,7 @@ def test_a_deleted_model_and_its_activations_are_freed(deep, scripts):
     model = nn.Sequential(nn.Linear(3, 1_000_000), nn.ReLU())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(6):
+        optimizer.zero_grad()
         output = model(torch.randn(2, 3))
         reference, loss = weakref.ref(output), (output * 2).sum()
         del output

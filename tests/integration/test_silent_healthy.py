@@ -50,6 +50,8 @@ HEALTHY = {
     "long recurrence": script(init="self.cell = nn.RNNCell(8, 16)\nself.start = nn.Parameter(torch.zeros(16))\nself.last = nn.Linear(16, 1)", forward="h = self.start.expand(32, -1)\nfor _ in range(30): h = self.cell(x, h)\nreturn self.last(h)"),
     "raw targets": script(setup="opt = torch.optim.Adam(model.parameters(), lr=0.05)", data="x, y = 10 * x + 50, 1e5 + 1e4 * y", steps=40),
     "new task": script(setup=sgd(0.2), init="self.first = nn.Linear(8, 1)", forward="return self.first(x)", data="y = x[:, :1] if step < 40 else x[:, 1:2]", steps=50),
+    "batches of one": script(setup=sgd(0.003), loss="loss = F.mse_loss(model(x[:1]), y[:1])", steps=400),
+    "next fold": script(data=f"if step == 30:\n    model = Net()\n    {ADAM}\ny = y * (10 if step >= 30 else 1)", steps=40),
     "scaler finding its scale": script(setup=f'{ADAM}\nscaler = torch.amp.GradScaler("cpu", 2.0**30)', loss='with torch.autocast("cpu", dtype=torch.float16):\n    loss = F.mse_loss(model(x), y)', update=SCALED, steps=40),
     "pairs of one vector": script(loss="s = model(x).squeeze(1)\nloss = F.softplus(-(s.unsqueeze(1) - s) * (y - y[:, 0]).sign()).mean()"),
     "pairs of two vectors": script(loss="good, bad = model(x)[:, 0], model(-x)[:, 0]\ngood = good.unsqueeze(1)\nloss = F.relu(1 - (good - bad)).mean()"),

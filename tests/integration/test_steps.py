@@ -185,6 +185,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for step in range(9):
     model(x).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
 with torch.no_grad():
     total = 0
     for batch in range(40):

@@ -38,7 +38,7 @@ class Activations(Rule):
     def look(self, look: Look) -> list[Sign]:
         calls: dict[Key, list[int]] = {}
         for node in look.layout.with_op(_ACTIVATIONS):
-            if look.has_gradient(node) and look.layout.inputs[node] and look.values[node].norm >= 0:
+            if look.has_gradient(node) and look.layout.inputs[node] and look.values[node].peak >= 0:
                 calls.setdefault(look.layout.key(node), []).append(node)
         signs = [sign for key, nodes in calls.items() for sign in self._signs(look, key, nodes)]
         # The first starves those after it of input, and those before it of gradient.
@@ -129,12 +129,12 @@ def _same_layers(look: Look, nodes: list[int], is_stuck: Callable[[Look, int], b
 
 
 def _slope(look: Look, node: int) -> float:
-    """The mean slope over the greatest, which follows from the output's first two moments."""
+    """The mean slope over the greatest, which follows from the output's first two moments. NaN without them."""
     mean, square = look.values[node].mean, look.rms(node) ** 2
     op = look.layout.ops[node]
     if op == "softmax":
-        return max(0.0, 1 - square / mean) if mean > 0 else 1.0
-    return max(0.0, 1 - square if op == "tanh" else 4 * (mean - square))
+        return abs(1 - square / mean) if mean > 0 else math.nan
+    return abs(1 - square if op == "tanh" else 4 * (mean - square))
 
 
 def _weights_before(look: Look, node: int) -> list[Trained]:

@@ -53,7 +53,7 @@ class LossSpike(Rule):
         if spike.rows:
             what += f": {plural(len(spike.rows), 'sample')} of {spike.batch_size:,} made {percent(spike.share)} of it"
             remedy = "look at these samples and their labels; clean or drop them, or use a loss that outliers sway less"
-        elif spike.share:
+        elif spike.batch_size > 1:
             what += ", across the whole batch"
         sign = Sign("loss-spike", spike.site, what, remedy, rows=spike.rows, since=spike.step, key=spike.step)
         sign.looks, sign.is_momentary = STEPS_TO_WAIT + 1, True

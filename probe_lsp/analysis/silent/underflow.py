@@ -24,13 +24,13 @@ class Underflow(Rule):
     def look(self, look: Look) -> list[Sign]:
         layout = look.layout
         for node in layout.with_op(_KEEP_NONZERO):
-            if look.values[node].zero and (share := self._flushed_values(look, node)):
+            if look.values[node].zero >= 1 and (share := self._flushed_values(look, node)):
                 dtype = layout.nodes[node].dtype
                 subject = f"the cast to {dtype}" if layout.ops[node] in ("to", "type") else layout.ops[node]
                 remedy = "work with logarithms, rescale the inputs first, or compute this in a wider dtype"
                 return [_sign(look, node, f"{subject} flushes {percent(share)} of its result to 0", dtype, remedy)]
         for node in reversed(layout.halves):
-            if look.gradients[node].zero > 0 and (found := self._flushed_gradient(look, node)):
+            if look.gradients[node].zero >= 1 and (found := self._flushed_gradient(look, node)):
                 user, share = found
                 what = f"{percent(share)} of the gradient that {layout.ops[user]} passes back is flushed to 0"
                 sign = _sign(look, user, what, "float16", "scale the loss with torch.amp.GradScaler, or use bfloat16")
