@@ -46,6 +46,8 @@ class Link:
     # It takes the difference of two tensors of one shape, at least one of which is being trained.
     compares: bool = False
     first_reader: str = ""
+    # The error of its inputs' typical elements, where a few huge ones have kept that out of the norm.
+    hidden_error: float = 0.0
     # The length of the run of plain arithmetic that it ends, and the error before that run.
     run: int = 0
     error_before_run: float = 0.0
@@ -64,7 +66,7 @@ class Link:
 
     @property
     def gain(self) -> float:
-        return self.error / max(self.input_error, 2.0**-self.bits / 2)
+        return self.error / max(self.input_error, self.hidden_error, 2.0**-self.bits / 2)
 
     def path(self, length: int = LONGEST_PATH) -> list[Link]:
         """The calls that its error came through, itself last. One that another input drowned is not its source."""
@@ -113,20 +115,20 @@ class Suspect:
 
 def suspect_at(link: Link) -> Suspect | None:
     """Whether this result is the first on its way to be spoiled, and by more than the drift of many roundings."""
-    if link.error < tolerance(24) / 2:
+    if link.error < tolerance(24):
         return None
     path = link.path()
-    if link.input_error < link.error / 1.5 or link.input_error < tolerance(link.bits) / 2:
+    if link.input_error < link.error / 1.5 or link.input_error < tolerance(link.bits):
         least = max(LEAST_GAIN, math.sqrt(max(each.gain for each in path)))
         if magnifier := next((each for each in path if each.gain >= least), None):
             suspect = Suspect(magnifier, link, is_loop=False)
-            floor = tolerance(suspect.bits) / 2
+            floor = tolerance(suspect.bits)
             if link.error >= floor and (link is magnifier or link.input_error < floor):
                 return suspect
         if link.gain >= LEAST_GAIN:
             suspect = Suspect(link, link, is_loop=False)
-            return suspect if link.error >= tolerance(suspect.bits) / 2 else None
-    if link.run >= SHORTEST_LOOP and link.error >= max(tolerance(link.bits) / 2, LEAST_GAIN * link.error_before_run):
+            return suspect if link.error >= tolerance(suspect.bits) else None
+    if link.run >= SHORTEST_LOOP and link.error >= max(tolerance(link.bits), LEAST_GAIN * link.error_before_run):
         loop = [each for each in link.path(SHORTEST_LOOP) if not each.only_moves and each.error != each.input_error]
         additions = [each for each in loop if each.op in _ADDITIONS] or loop
         for place, count in Counter((each.site, each.module) for each in additions).most_common(1):

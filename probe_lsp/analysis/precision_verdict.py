@@ -112,7 +112,7 @@ def severity_of(
         harm = 0.0
     spoils_module = effects.module >= max(limit, TIMES_THE_CONTROL * control.module)
     spoils_result = effects.result >= max(limit, TIMES_THE_CONTROL * control.result)
-    is_harmful = suspect.worst.error >= limit and (harm >= limit or (spoils_module and harm >= limit / 10))
+    is_harmful = harm >= limit or (spoils_module and harm >= limit / 10)
     # A wrong loss with sound gradients is only worth a warning if the loss is not just close to zero.
     is_plain_loss_of_terms = cause.rule not in ("cancellation", "ill-conditioned", "cast")
     is_structural = is_plain_loss_of_terms and (progress.is_at_start or suspect.is_loop)

@@ -14,9 +14,10 @@ from probe_lsp.analysis.precision_trail import LEAST_GAIN, tolerance
 from probe_lsp.capture.perturbation import variants
 from probe_lsp.capture.perturbation.exhibit import Chain, operands_of
 from probe_lsp.capture.perturbation.layouts import layouts_of
-from probe_lsp.capture.perturbation.measuring import sampled_error, whole_error
+from probe_lsp.capture.perturbation.measuring import sampled_error, some_rows, whole_error
 from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
 from probe_lsp.capture.perturbation.results import Results
+from probe_lsp.capture.perturbation.shadows import exactly_widened
 from probe_lsp.capture.perturbation.side_run import Pass, Scope, Where
 from probe_lsp.capture.perturbation.variants import largest_error
 from probe_lsp.numerics.error_metrics import significant_bits
@@ -25,6 +26,8 @@ from probe_lsp.trace.records import Severity
 
 # The copies for one variant, in bytes for each element of the call: a wider dtype, or a layout with gaps.
 _BYTES_PER_ELEMENT = 8
+# Harmless in the call's own dtype, perhaps, but its input may have been rounded to a coarser one before.
+GREAT_GAIN = 64
 
 
 class CallPass(Pass):
@@ -72,6 +75,8 @@ class CallPass(Pass):
     def _change_inputs(
         self, mode: str, operation: Operation, outputs: list[Tensor], first: Tensor, where: Where
     ) -> None:
+        if mode != "change_value":
+            operation, outputs = some_rows(operation, outputs)
         candidates = [each for each in operation.floats if variants.can_take_noise(each)]
         chosen = [each for each in candidates if not self.is_weight(each)] or candidates[:1]
         changed = {id(each): self._changes[mode](each) for each in chosen}
@@ -87,7 +92,7 @@ class CallPass(Pass):
             return
         error = largest_error(operation, others, outputs, measure)
         self._add(mode, where, first, error, given)
-        if mode != "change_value" and error >= max(tolerance(bits), LEAST_GAIN * given):
+        if mode != "change_value" and error >= max(LEAST_GAIN * given, min(tolerance(bits), GREAT_GAIN * given)):
             self.sensitive.add((where.site, where.op))
 
     def _change_kernel(
@@ -100,7 +105,8 @@ class CallPass(Pass):
             twin = operation.on_cpu()
         elif mode == "improve_precision" and (narrowest := min(each.dtype.to_real().itemsize for each in tensors)) < 8:
             wider = variants.wider_than(narrowest)
-            twin = operation.widened(lambda each: each.to(wider(each.dtype)), wider)
+            part, outputs = some_rows(operation, outputs)
+            twin = part.widened(lambda each: each.to(wider(each.dtype)), wider)
         else:
             return
         if (others := twin.again()) is not None:
@@ -137,6 +143,11 @@ class CallPass(Pass):
             return
         sensitivity = variants.sensitivity_of(operation, bits) if is_large else 0.0
         is_explained = error < LEAST_GAIN * sensitivity
+        if mode == "no_change" and is_large:
+            # Sums in varying order differ much only where they cancel, and then float64 has no such trouble.
+            wide = exactly_widened(operation)
+            first_run, second_run = wide.copied().again(), wide.copied().again()
+            is_explained &= first_run is not None and largest_error(wide, first_run, second_run) < tolerance(bits)
         # A stock kernel in a narrow dtype is not wrong, but may underflow or round its sums: a case for the shadow.
         is_narrow = mode == "improve_precision" or (mode == "to_cpu" and (first.is_cpu or bits < 24))
         if mode != "no_change" and (is_explained or (is_narrow and not operation.traits.is_custom)):

@@ -55,6 +55,10 @@ class Fix(internals.DispatchMode):
             self._left_out += values is None
         return result
 
+    @property
+    def has_matched(self) -> bool:
+        return any(self._counts.values())
+
     def close(self) -> str:
         """Return what was done, in words."""
         self._is_open = False

@@ -83,6 +83,7 @@ class Perturber:
         self._perturbed_steps = self._failures = self._calls = self._skipped = 0
         self._last_perturbed: int | None = None
         self._modes_used: dict[str, None] = {}
+        self._has_seen_a_step = False
         self._last_seen = time.monotonic()
 
     def request(self, steps: int, modes: str) -> None:
@@ -107,15 +108,17 @@ class Perturber:
         self._last_seen = time.monotonic()
 
     def after_inference(self, call: Call, outputs: list[Tensor]) -> None:
-        # Before the first backward pass this may be a teacher, or a validation, which the training step makes up for.
-        if not self._session.models.idle_optimizers() and self._takes_turn(call.place):
+        if self._takes_turn(call.place):
             self._perturb(Request(list(map(self._session.tape.use, outputs)), [call]), verdict.Progress())
+            # It may be a teacher's or a validation's, after which training counts its steps from 0 again.
             self._step = None
         self._last_seen = time.monotonic()
 
     def close(self) -> None:
         fix, self._fix = self._fix, None
         lines = [fix.close()] if fix else []
+        # A launcher has nothing to say.
+        has_computed = self._has_seen_a_step or (fix is not None and fix.has_matched)
         if self._perturbed_steps:
             lines.append(
                 f"perturbed {plural(self._calls, 'call')} in {plural(self._perturbed_steps, 'step')} "
@@ -128,9 +131,8 @@ class Perturber:
         elif self._modes:
             lines.append("no step was perturbed")
         self._perturbed_steps, self._modes = 0, []
-        if self._session.clock.step or self._session.models.roots:
-            for line in lines:
-                say(f"probe: {printable(line)}")
+        for line in lines if has_computed else ():
+            say(f"probe: {printable(line)}")
 
     def _is_scheduled(self, step: int) -> bool:
         if not self._modes or self._failures >= MOST_FAILURES_IN_A_ROW:
@@ -140,7 +142,7 @@ class Perturber:
 
     def _takes_turn(self, place: Place) -> bool:
         """Of the passes that start from one place, as under gradient accumulation, a step perturbs the first."""
-        step = self._session.clock.step
+        step, self._has_seen_a_step = self._session.clock.step, True
         if step != self._step:
             self._step, self._places = step, set()
             self._step_modes = self._modes if self._is_scheduled(step) else []

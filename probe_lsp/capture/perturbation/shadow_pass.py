@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_lsp.analysis.precision_trail import Link, Suspect, suspect_at
-from probe_lsp.capture.perturbation.measuring import error_of, sample, sampled_error
+from probe_lsp.analysis.precision_trail import Link, Suspect, suspect_at, tolerance
+from probe_lsp.capture.perturbation.measuring import error_of, sample, sampled_error, typical_error
 from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
 from probe_lsp.capture.perturbation.results import Results
 from probe_lsp.capture.perturbation.shadows import Shadow, Shadows
@@ -112,11 +112,20 @@ class ShadowPass(Pass):
             has_overflowed,
             _compares(operation),
         )
-        if link.gain > 4 and self._drop_stale([each for each in operation.floats if not operation.writes_to(each)]):
-            self.shadows.forget(output)
-            return
+        if link.gain > 4:
+            read = [each for each in operation.floats if not operation.writes_to(each)]
+            if self._drop_stale(read):
+                self.shadows.forget(output)
+                return
+            link.hidden_error = self._drift_of(read, link)
         shadow.link, shadow.written = link, _region(output)
         self.linked(link, operation, where)
+
+    def _drift_of(self, inputs: list[Tensor], link: Link) -> float:
+        """A language model's few massive activations make its norms look far more exact than half precision is."""
+        bits = min(each.bits for each in link.path())
+        errors = (typical_error(each, shadow.view(each)) for each in inputs if (shadow := self.shadows.get(each)))
+        return max((each for each in errors if each < tolerance(bits)), default=0.0) if bits <= 11 else 0.0
 
     def _drop_stale(self, tensors: list[Tensor]) -> bool:
         """NumPy, or a kernel that no mode sees, may have written to a tensor since its shadow was made."""
