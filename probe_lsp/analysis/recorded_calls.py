@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_lsp.analysis import operators
+from probe_lsp.analysis.deep_flow import CHANGED, OPAQUE
 from probe_lsp.trace.calls import Given, Signature
 from probe_lsp.trace.reader import Cursor
 from probe_lsp.trace.records import Deep, Finding, Graph, GraphNode, Operand, Site
@@ -24,18 +25,24 @@ class RecordedCall(NamedTuple):
     gradient: Operand
 
 
-def distinct_calls(process: Path) -> list[RecordedCall]:
-    """Each with the statistics of the last deep step that made it, since values drift as training goes on."""
+def distinct_calls(process: Path) -> tuple[list[RecordedCall], set[str]]:
+    """Each with the statistics of the last deep step that made it; and the ops that compute but have no signature."""
     history = _History(process)
     latest = {graph.id: (graph, deep) for graph, deep in history.steps() if not deep.faulty}
     found: dict[Signature, RecordedCall] = {}
+    unrecorded = set()
     for graph, deep in reversed(latest.values()):
         step = _Step(history, graph, deep)
         for row, node in enumerate(graph.nodes):
+            computes = (
+                "float" in node.dtype and node.inputs and node.op != CHANGED and not operators.only_moves(node.op)
+            )
+            if computes and not history.signatures[node.site, node.op]:
+                unrecorded.add(node.op.removeprefix(OPAQUE))
             for signature in history.signatures[node.site, node.op]:
                 if signature not in found and (call := step.call(row, signature)) and _has_its_shapes(call):
                     found[signature] = call
-    return [found.get(each) or history.without_statistics(each) for each in history.in_order]
+    return [found.get(each) or history.without_statistics(each) for each in history.in_order], unrecorded
 
 
 def faulty_call(process: Path, finding: Finding) -> RecordedCall | None:

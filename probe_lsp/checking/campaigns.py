@@ -21,6 +21,8 @@ LARGEST_FOR_VALUES = 1 << 11
 LARGEST = 1 << 22
 # Primes, so that no block divides them. A sum in half precision goes wrong only after some hundreds of terms or blocks.
 LADDER = (67, 263, 1031, 4099, 16411, 65537, 262147)
+# A longer sum of ordinary numbers does not fit the dtype.
+LONGEST_IN_FLOAT16 = 20_000
 
 Choice = TypeVar("Choice")
 Variation = Callable[[st.DrawFn, Family, Case], Case]
@@ -92,6 +94,7 @@ class Campaigns:
             )
             for sizes in rungs
             if family.volume(sizes) <= (LARGEST if len(family.names) > 2 else LARGEST // 4)
+            and (dtype != "float16" or max(sizes.values(), default=0) <= LONGEST_IN_FLOAT16)
         ]
 
     def _cases(
@@ -182,6 +185,8 @@ def _values(kind: str) -> Variation:
         # An honest kernel may multiply or add two of them in another order than the reference.
         chosen = _one_of(draw, groups[kind in values.AT_THE_LIMITS :] or groups)
         case = _each(case, lambda each: replace(each, values=kind) if each.name in chosen else each)
-        return case.with_tensors(requires_grad=False) if kind in values.AT_THE_LIMITS else case
+        # A backward pass multiplies inputs together, in whatever order, and some orders overflow.
+        overflows = kind in values.AT_THE_LIMITS or (case.dtype == "float16" and kind in values.LARGE)
+        return case.with_tensors(requires_grad=False) if overflows else case
 
     return variation

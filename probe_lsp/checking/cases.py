@@ -15,9 +15,7 @@ from torch import Tensor
 from probe_lsp.checking import layouts, values
 from probe_lsp.checking.layouts import CONTIGUOUS
 from probe_lsp.checking.shapes import Family, Spec
-
-# With so few elements along a dimension, a normalised result is a constant and its gradient only rounding.
-DEGENERATE_SIZE = 2
+from probe_lsp.checking.trials import DEGENERATE_SIZE, doubled
 
 
 class TensorCase(msgspec.Struct, frozen=True):
@@ -77,10 +75,7 @@ class Case(msgspec.Struct, frozen=True):
         """The data, repeated along each dimension that is so small as to be degenerate."""
         for name, size in self.sizes:
             if size <= DEGENERATE_SIZE and not self.is_elementwise:
-                yield [
-                    tensor.repeat([1 + (dim == name) for dim in each.dims]) if each.dims else tensor
-                    for each, tensor in zip(self.tensors, data, strict=True)
-                ]
+                yield from doubled(data, [[dim == name for dim in each.dims] for each in self.tensors])
 
 
 def plain_case(

@@ -102,6 +102,8 @@ class Guesser:
         """The likeliest that both functions take and, if there is one, another with a dimension more."""
         found: list[Family] = []
         refusals = 0
+        # A weight or a table has one shape.
+        wanted = 1 if _INDICES.fullmatch(names[0]) or any(_WEIGHTS.fullmatch(name.lower()) for name in names[1:]) else 2
         for lead in _leads(names[0], rank):
             for specs in itertools.islice(_guesses(names, lead), MOST_GUESSES_FOR_A_RANK):
                 family = Family(specs)
@@ -110,7 +112,7 @@ class Guesser:
                 if fitted := self._fitted(self.studied(family)):
                     found.append(fitted)
                 refusals += not fitted
-                if refusals == MOST_REFUSALS_FOR_A_RANK or len(found) == 2 or (fitted and fitted.is_elementwise):
+                if refusals == MOST_REFUSALS_FOR_A_RANK or len(found) == wanted or (fitted and fitted.is_elementwise):
                     return found
             if found or refusals:
                 break
@@ -147,7 +149,9 @@ class Guesser:
             # Those that share the first tensor's batch dimensions.
             batch = max(1, family.rank - 2)
             specs = {
-                name: _optional(spec, batch) if len(spec.dims) > 1 and spec.dims[:batch] == lead.dims[:batch] else spec
+                name: _optional(
+                    spec, batch * (len(spec.dims) > 1 and spec.dims[:batch] == lead.dims[:batch] and not spec.below)
+                )
                 for name, spec in others
             }
             variant = family._replace(specs={first: lead} | specs, is_required=False, drops_dims=False)

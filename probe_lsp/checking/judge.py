@@ -176,7 +176,7 @@ class _Judge:
         if (wrong := self._wrongly_finite(ours, exact, theirs)).any():
             raise self._mismatch(name, actual, exact, wrong, wrong.double(), "")
         if (wrong := is_known & ~ours.isfinite()).any():
-            if peak(exact) + oracle.cheap_allowance(result, dtype) > largest or oracle.is_near_overflow(result):
+            if peak(exact) + oracle.allowance(result, dtype) > largest or oracle.is_near_overflow(result):
                 return False
             raise self._mismatch(name, actual, exact, wrong, wrong.double(), "")
         errors = (ours - exact).abs().where(is_known, 0)

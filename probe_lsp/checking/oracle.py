@@ -48,9 +48,9 @@ class Oracle:
             return 0.0
         # A sum in float32 or float64 may be taken in any order.
         accumulator = torch.float64 if significant_bits(self._dtype) > 24 else torch.float32
-        share = max(self._slack, 2 * unit_roundoff(dtype)) + self._longest_sum(result) * unit_roundoff(accumulator) / 4
-        # Subnormal float16 numbers are in everyday use. Those of the others are often flushed to 0.
-        floor = max(_least_step(each) for each in (dtype, self._dtype))
+        terms = self._longest_sum(result)
+        share = max(self._slack, 2 * unit_roundoff(dtype)) + terms * unit_roundoff(accumulator) / 4
+        floor = max(_least_step(each) for each in (dtype, self._dtype)) * (4 + terms / 2)
         return share * peak(self.exact[result]) + floor
 
     def allowance(self, result: int, dtype: torch.dtype) -> float:
@@ -61,9 +61,11 @@ class Oracle:
             response = 0.0
         if not (dtype.is_floating_point or dtype.is_complex):
             # A tie or a boundary, which a kernel may settle either way.
-            return math.inf if response or own_error else 0.0
+            has_nan = any(widened(each).isnan().any() for each in self._trial.values)
+            return math.inf if response or own_error or has_nan else 0.0
+        size = max(self._typical_sizes[result], self._size_of_cancelled_terms(result))
         return self.cheap_allowance(result, dtype) + max(
-            2 * response, TIMES_THE_REFERENCES_OWN_ERROR * own_error, self._slack * self._typical_sizes[result]
+            2 * response, TIMES_THE_REFERENCES_OWN_ERROR * own_error, self._slack * size
         )
 
     def is_near_overflow(self, result: int) -> bool:
@@ -130,6 +132,17 @@ class Oracle:
         found += [results for _, results in self._neighbours]
         sizes = [[peak(each) for each in results] for results in found if results]
         return [max(each) for each in zip(*sizes, [0.0] * len(self.exact), strict=True)]
+
+    def _size_of_cancelled_terms(self, result: int) -> float:
+        """For a gradient of next to 0, as of a softmax over one element: that of terms like output / input."""
+        if result < self._forward_results or self._trial.is_elementwise:
+            return 0.0
+        leaves = [each.values for each in self._trial.arguments if each.requires_grad]
+        sizes = widened(leaves[result - self._forward_results]).abs()
+        output = max(peak(self.exact[each]) for each in self._roots)
+        if not peak(sizes) or peak(self.exact[result]) > 1e-3 * output / peak(sizes):
+            return 0.0
+        return output / float(sizes[sizes > 0].min())
 
     def _ordinary_variants(self) -> Iterator[list[Tensor]]:
         data = self._trial.values
@@ -198,5 +211,6 @@ def _count_finite(tensor: Tensor) -> int:
 
 
 def _least_step(dtype: torch.dtype) -> float:
+    """Subnormal float16 numbers are in everyday use. Those of the wider dtypes are often flushed to 0."""
     limits = torch.finfo(dtype)
-    return limits.tiny * (4 * limits.eps if limits.tiny > 1e-30 else 4)
+    return limits.tiny * (limits.eps if limits.tiny > 1e-30 else 1)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,13 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from probe_lsp.checking import layouts
 from probe_lsp.checking.sizing import LargestTensor
-from probe_lsp.checking.trials import Argument, Trial
+from probe_lsp.checking.trials import DEGENERATE_SIZE, Argument, Trial, doubled
 from probe_lsp.numerics.exhibits import Indescribable, function_named
 from probe_lsp.trace import pure_functions
 from probe_lsp.trace.calls import Call, Given, Input, Items, Made, Named, Value
 
 # In any one tensor that a call is given or makes. The reference keeps a dozen of them, in float64.
 MOST_ELEMENTS = 1 << 23
+_UP_TO_SIGNS = re.compile(r"[._](eigh?|svd|qr)(\.|$)")
 _KINDS: dict[str, Callable[[list[Any]], Any]] = {
     "list": list,
     "tuple": tuple,
@@ -42,6 +44,8 @@ class Program:
             self._functions = [function_named(call.function) for call in calls]
         except Indescribable:
             raise Unrunnable("it is not one of this torch's pure functions") from None
+        if any(_UP_TO_SIGNS.search(call.function) for call in calls):
+            raise Unrunnable("its result is unique only up to signs")
         self.autocast = next((_constant(call.autocast) for call in calls if call.autocast), None)
 
     def run(self, tensors: list[Tensor], device: torch.device, is_widened: bool = False) -> Any:
@@ -96,6 +100,11 @@ class Program:
             ]
             return self.run(placed, device)
 
+        def neighbours() -> Iterator[list[Tensor]]:
+            for size in range(1, DEGENERATE_SIZE + 1):
+                if 0 < max((each.shape.count(size) for each in data), default=0) <= 2:
+                    yield from doubled(data, [[own == size for own in each.shape] for each in data])
+
         is_mixed = len({each.device for each in inputs}) > 1
         cpu = torch.device("cpu")
         return Trial(
@@ -106,6 +115,7 @@ class Program:
             seed,
             is_own_reference=True,
             computes_in=self.autocast,
+            neighbours=neighbours,
         )
 
 

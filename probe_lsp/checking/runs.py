@@ -56,6 +56,7 @@ class RunReport:
     made_smaller: int = 0
     # By reason, the functions' names.
     passed_over: dict[str, Counter[str]] = field(default_factory=dict)
+    unrecorded: set[str] = field(default_factory=set)
     devices: set[str] = field(default_factory=set)
     # Those that the run used, and that are not here.
     missing_devices: set[str] = field(default_factory=set)
@@ -79,6 +80,9 @@ class RunReport:
             yield f"  the run used {device}, which is not here, so its kernels for that device were not checked"
         for reason, names in self.passed_over.items():
             yield f"  {names.total():,} passed over ({', '.join(list(names)[:4])}): {reason}"
+        if self.unrecorded:
+            listed = ", ".join(sorted(self.unrecorded)[:12])
+            yield f"  not recorded, as they are not among torch's pure functions: {listed}"
 
 
 def check_run(
@@ -133,7 +137,9 @@ class _RunCheck:
         """Calls that differ only in their place are one, unless their values differ by an order of magnitude."""
         seen = set()
         for process in self._run.tails:
-            for each in distinct_calls(process):
+            calls, unrecorded = distinct_calls(process)
+            self._report.unrecorded |= unrecorded
+            for each in calls:
                 call, inputs = each.signature.call, each.signature.inputs
                 key = (call, inputs, tuple(f"{one.stats.peak:.0e}".partition("e")[2] for one in each.operands))
                 # A call without floats has no rounding to check.
@@ -200,5 +206,8 @@ def _drawn(recorded: RecordedCall, inputs: Sequence[Input], random: np.random.Ge
         ends = [(was, now) for was, now in pairs if was > operand.stats.max and now < was]
         if ends and "int" in each.dtype:
             values = values.clamp_max(min(now for _, now in ends) - 1)
+        # The one negative target that a loss takes is the one that it ignores.
+        if "int" in each.dtype and recorded.signature.op in ("cross_entropy", "nll_loss"):
+            values = values.where(values >= 0, values.min())
         data.append(typed(values, each))
     return data

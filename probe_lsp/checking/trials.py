@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from probe_lsp.checking.layouts import CONTIGUOUS, Placement
 from probe_lsp.numerics.torch_internals import version_of
 
 OnTensors = Callable[[list[Tensor]], Any]
+# With so few elements along a dimension, a normalised result is a constant and its gradient only rounding.
+DEGENERATE_SIZE = 2
 
 
 class Argument(NamedTuple):
@@ -113,6 +116,17 @@ class Pass:
         found = torch.autograd.grad(roots, leaves, [tensor for tensor, _ in placed], materialize_grads=True)
         self.has_changed_gradient = not all(map(has_same_bits, before, (memory for _, memory in placed)))
         return [each.detach().to_dense() for each in found]
+
+
+def doubled(data: list[Tensor], along: list[list[bool]]) -> Iterator[list[Tensor]]:
+    """Each tensor at twice its size in the chosen dimensions: with the same values again, and with other ones."""
+    for factor in (1.0, -0.7):
+        larger = []
+        for tensor, chosen in zip(data, along, strict=True):
+            for dimension in itertools.compress(itertools.count(), chosen):
+                tensor = torch.cat([tensor, tensor * factor if is_inexact(tensor) else tensor], dimension)
+            larger.append(tensor)
+        yield larger
 
 
 def has_same_bits(one: Tensor, other: Tensor) -> bool:

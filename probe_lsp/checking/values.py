@@ -58,8 +58,9 @@ KINDS: dict[str, Maker] = {
     "partly NaN": lambda normal, uniform, dtype: _with_first(normal, uniform < 0.02, math.nan),
 }
 PLAIN = ("normal", "positive", "between 0 and 1", "above 1")
-# Sums and products of these leave the range in any honest kernel that is not elementwise, and so do gradients.
+# Sums and products of these leave the range in any honest kernel that is not elementwise.
 AT_THE_LIMITS = ("near the largest", "near the smallest")
+LARGE = ("far below 0", "around 300", "huge", "with outliers", "in rows far apart")
 # An absolute tolerance means nothing on the others.
 OF_UNIT_SIZE = (*PLAIN, "all equal", "partly 0", "all 0", "multiples of 0.5", "partly -Inf", "partly NaN")
 EXACT, MASKED, WITH_NAN = "multiples of 0.5", "partly -Inf", "partly NaN"
