@@ -94,6 +94,8 @@ class Functions:
         written = pending.written if pending else []
         outputs = tensors_in(result)
         if not written and (not outputs or (args and result is args[0])):
+            if session.recording:
+                session.recording.after_function(traits, args, kwargs, frame, result)
             return
         call = (pending and pending.call) or self._begin(function, traits, args, kwargs, frame)
         uses_parameter = any([each.requires_grad and internals.is_leaf(each) for each in call.held])  # noqa: C419
