@@ -142,7 +142,7 @@ class CallPass(Pass):
         if key in self.disagreements and self.disagreements[key][0].error >= error:
             return
         sensitivity = variants.sensitivity_of(operation, bits) if is_large else 0.0
-        is_explained = error < LEAST_GAIN * sensitivity
+        is_explained = min(error, 1.0) < LEAST_GAIN * sensitivity
         if mode == "no_change" and is_large:
             # Sums in varying order differ much only where they cancel, and then float64 has no such trouble.
             wide = exactly_widened(operation)

@@ -25,7 +25,7 @@ _KINKED = re.compile(r"(threshold|hardtanh|leaky_relu|hardsigmoid|hardswish|hard
 # There is no rounding in them, or their arguments are no values.
 _INERT = re.compile(
     r"((new_)?(zeros|ones)(_like)?|zero|set|record_stream|unsafe_view|unsafe_split.*|local_scalar_dense|assert.*"
-    r"|amp_.*|is_.*|pin_memory|.*check_errors)$"
+    r"|as_strided.*|amp_.*|is_.*|pin_memory|.*check_errors)$"
 )
 _RANDOM_LAYERS = re.compile(r"dropout|attention|rnn|lstm|gru")
 
@@ -76,8 +76,10 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie in its storage as they are."""
-    return type(tensor) in PLAIN_TYPES and internals.is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_meta)
+    """Whether its values lie in its storage as they are. Some derivatives make zeros that have no memory at all."""
+    if type(tensor) not in PLAIN_TYPES or not internals.is_ordinary(tensor) or tensor.is_conj() or tensor.is_meta:
+        return False
+    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel())
 
 
 def flattened(value: Any) -> list[Tensor]:

@@ -79,10 +79,13 @@ class Pass(Tracker):
         in_backward = is_derivative or (internals.running_node_number() is not None and not torch.is_grad_enabled())
         site = self._sites.site(context.place).id
         self.number += 1
-        with internals.unobserved():
-            result = self.visit(
-                operation, Where(site, context.module or "", context.op, "backward" if in_backward else "forward")
-            )
+        if any(map(internals.is_wrapper_subclass, operation.tensors)):
+            # Its own Python code must get the call.
+            result = operation.run()
+        else:
+            where = Where(site, context.module or "", context.op, "backward" if in_backward else "forward")
+            with internals.unobserved():
+                result = self.visit(operation, where)
         known = {id(self._memory(each)) for each in operation.tensors}
         for memory in map(self._memory, flattened(result)):
             memory.made_here = memory.made_here or id(memory) not in known

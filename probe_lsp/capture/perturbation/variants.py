@@ -15,6 +15,7 @@ from probe_lsp.numerics.error_metrics import significant_bits
 
 # A prime, so that the pattern does not line up with a tensor's rows.
 _PATTERN_LENGTH = 8191
+_DRAWS = 6
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -92,8 +93,12 @@ def sensitivity_of(operation: Operation, bits: int) -> float:
     reference = exact.copied().again()
     if reference is None:
         exact, reference, bits = operation, operation.copied().again(), bits - 2
-    noisy = exact.changed(lambda each: noise.added(each, bits + 2) if can_take_noise(each) else each)
-    return largest_error(exact, noisy.again(), reference)
+
+    def noisy() -> Operation:
+        return exact.changed(lambda each: noise.added(each, bits + 2) if can_take_noise(each) else each)
+
+    # In a small tensor one draw may move all elements alike, and so hide that they cancel.
+    return max(largest_error(exact, noisy().again(), reference) for _ in range(_DRAWS))
 
 
 def can_take_noise(tensor: Tensor) -> bool:
