@@ -53,7 +53,8 @@ def write_repro(run: Run, finding: Finding, destination: Path = Path()) -> Path:
     """
     recipe, tensors, caveat = _ingredients(run, finding)
     printer = Printer(run.header.directory if run.header else "", colour=False, show_ranks=False)
-    about = [*printer.finding(finding).split("\n"), *filter(None, [caveat])]
+    about = [line for line in printer.finding(finding).split("\n") if f"probe repro {finding.id}" not in line]
+    about += [caveat] if caveat else []
     source = script_for(recipe, about, knows_results=caveat is not _HOW_IT_WAS_DRAWN).encode()
     script = _free_name(destination, finding) if destination.is_dir() else destination
     if script.suffix != ".py":

@@ -108,6 +108,8 @@ class _Script:
         for name, each in zip(self._names, self._recipe.inputs, strict=True):
             yield f"{name} = {_loaded(each, each.key)}.to({_constant(each.dtype, pure_functions.DTYPES)})"
             yield f'describe("{name}", {name})'
+        if any(each.exact_key for each in self._recipe.inputs):
+            yield "# The tensors saved as exact.N are the inputs as they would be without the earlier calls' rounding."
 
     def _judgement(self) -> str:
         pairs = list(zip(self._names, self._recipe.inputs, strict=True))

@@ -186,7 +186,7 @@ def _values(kind: str) -> Variation:
         chosen = _one_of(draw, groups[kind in values.AT_THE_LIMITS :] or groups)
         case = _each(case, lambda each: replace(each, values=kind) if each.name in chosen else each)
         # A backward pass multiplies inputs together, in whatever order, and some orders overflow.
-        overflows = kind in values.AT_THE_LIMITS or (case.dtype == "float16" and kind in values.LARGE)
+        overflows = kind in values.AT_THE_LIMITS or (case.dtype == "float16" and kind in values.FAR_FROM_ONE)
         return case.with_tensors(requires_grad=False) if overflows else case
 
     return variation

@@ -169,7 +169,9 @@ class Guesser:
         has_indices = not all(each.is_float for each in case.tensors)
         for device in dict.fromkeys([torch.device("cpu"), *[trial.device] * (not has_indices)]):
             try:
-                call = Pass(trial, trial.reference, trial.values, device, differentiable=False, is_laid_out=False)
+                # torch's fused attention lets through shapes that make no sense, and hides how much work it does.
+                with sdpa_kernel(SDPBackend.MATH):
+                    call = Pass(trial, trial.reference, trial.values, device, differentiable=False, is_laid_out=False)
                 return call.results(call.written())
             except Exception as error:
                 self._complaint = self._complaint or f"{type(error).__name__}: {error}"[:300]
@@ -196,7 +198,7 @@ class Guesser:
     def _is_quadratic(self, family: Family, name: str) -> bool:
         largest = []
         for size in (24, 48):
-            with sdpa_kernel(SDPBackend.MATH), LargestTensor() as meter:
+            with LargestTensor() as meter:
                 self._outputs(self._case(family, dict.fromkeys(family.names, 2) | {name: size}))
             largest.append(meter.elements)
         return bool(largest[1] > 3 * largest[0])

@@ -180,5 +180,6 @@ def _fitness_for_opcheck(case: Case, is_strided: bool) -> tuple[bool, ...]:
 
 
 def _name_of(function: Any) -> str:
-    function = getattr(function, "__self__", None) or function
+    owner = getattr(function, "__self__", None)
+    function = owner if isinstance(owner, type) else function
     return str(getattr(function, "__name__", None) or function).partition("\n")[0]

@@ -69,8 +69,16 @@ class Oracle:
         )
 
     def is_near_overflow(self, result: int) -> bool:
-        """Whether the reference itself gives way on values a little larger, so that the order of operations decides."""
+        """Whether the order of operations decides if a result is finite.
+
+        So it does if the reference itself gives way on values a little larger; and in a backward pass in float16,
+        which multiplies and divides by the inputs' squares.
+        """
         data = self._trial.values
+        if self._dtype is torch.float16 and result >= self._forward_results:
+            sizes = torch.cat([widened(each).abs().flatten() for each in data if is_inexact(each)])
+            if ((sizes > 8) | ((sizes > 0) & (sizes < 0.05))).any():
+                return True
         if self._native is None or max(map(peak, data)) < 8:
             return False
         larger = [
@@ -134,15 +142,18 @@ class Oracle:
         return [max(each) for each in zip(*sizes, [0.0] * len(self.exact), strict=True)]
 
     def _size_of_cancelled_terms(self, result: int) -> float:
-        """For a gradient of next to 0, as of a softmax over one element: that of terms like output / input."""
+        """For a gradient of next to 0, as of a saturated softmax: of output / input, or the other inputs' product."""
         if result < self._forward_results or self._trial.is_elementwise:
             return 0.0
         leaves = [each.values for each in self._trial.arguments if each.requires_grad]
-        sizes = widened(leaves[result - self._forward_results]).abs()
+        leaf = leaves[result - self._forward_results]
+        sizes = widened(leaf).abs()
         output = max(peak(self.exact[each]) for each in self._roots)
-        if not peak(sizes) or peak(self.exact[result]) > 1e-3 * output / peak(sizes):
+        others = [peak(each) for each in self._trial.values if each is not leaf and is_inexact(each)]
+        product = math.prod(others) if others else 0.0
+        if not peak(sizes) or peak(self.exact[result]) > 1e-3 * max(output / peak(sizes), product):
             return 0.0
-        return output / float(sizes[sizes > 0].min())
+        return max(output / float(sizes[sizes > 0].min()), product)
 
     def _ordinary_variants(self) -> Iterator[list[Tensor]]:
         data = self._trial.values

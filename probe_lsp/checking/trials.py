@@ -87,6 +87,7 @@ class Pass:
                 tensor = memory = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             self.inputs.append(tensor.requires_grad_(differentiable and argument.requires_grad))
             self._memories.append((memory, memory.detach().clone()))
+        self._leaves = [each for each in self.inputs if each.requires_grad]
         self._versions = [version_of(each) for each in self.inputs]
         self.outputs = _tensors_of(function(list(self.inputs)))
         self.has_changed_gradient = False
@@ -105,7 +106,7 @@ class Pass:
 
     def gradients(self, outputs: Sequence[int], incoming: Sequence[Tensor]) -> list[Tensor]:
         """Of the inputs that require one, with zeros for one that it leaves out."""
-        leaves, roots = [each for each in self.inputs if each.requires_grad], [self.outputs[each] for each in outputs]
+        roots = [self.outputs[each] for each in outputs]
         if not roots:
             return []
         placed = [
@@ -113,7 +114,7 @@ class Pass:
             for each, root in zip(incoming, roots, strict=True)
         ]
         before = [memory.clone() for _, memory in placed]
-        found = torch.autograd.grad(roots, leaves, [tensor for tensor, _ in placed], materialize_grads=True)
+        found = torch.autograd.grad(roots, self._leaves, [tensor for tensor, _ in placed], materialize_grads=True)
         self.has_changed_gradient = not all(map(has_same_bits, before, (memory for _, memory in placed)))
         return [each.detach().to_dense() for each in found]
 
