@@ -56,6 +56,7 @@ def family(names: str) -> frozenset[str]:
 
 
 SOFTMAXES = family("softmax log_softmax softmin masked_softmax attention")
+RECURRENT = family("rnn_tanh rnn_relu lstm gru")
 LOGARITHMS = family("log log2 log10")
 UNINITIALISED = family("empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize Tensor new")
 FACTORIES = family("full full_like new_full scalar_tensor tensor as_tensor new_tensor lift_fresh asarray from_numpy")

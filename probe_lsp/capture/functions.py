@@ -176,10 +176,8 @@ class Functions:
             self._deep_steps.signatures.note(traits.function, traits.name, site, module, args, kwargs)
         elif deep is not None and traits.role is Role.COMPUTES and not (args and result is args[0]):
             outputs = [result] if type(result) is Tensor else tensors_in(result)
-            if not outputs:
-                return
-            site, module = self._site(frame, place), self.scope.module
-            if not (
+            site, module = self._site(frame, place) if outputs else 0, self.scope.module
+            if outputs and not (
                 traits.only_rearranges and args and deep.add_rearrangement(traits.name, site, module, args[0], result)
             ):
                 inputs = deep.inputs([*args, *kwargs.values()] if kwargs else args, site, module, traits.only_moves)

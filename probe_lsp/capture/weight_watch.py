@@ -89,7 +89,8 @@ class WeightWatch:
 
     def before_backward(self) -> None:
         if self.look and self.look.passes < MOST_PASSES_MEASURED:
-            self.look.leftovers.append(_Gradients([*parameters_of(self._models.optimizers())]))
+            optimized: list[Tensor | None] = [*parameters_of(self._models.optimizers())]
+            self.look.leftovers.append(_Gradients(optimized or (self._subjects.tensors() if self._subjects else [])))
 
     def after_backward(self, deep: DeepStep, returned: dict[int, Tensor | None] | None) -> None:
         look = self.look
@@ -181,6 +182,8 @@ def _exact_columns(look: _Look, keys: list[int]) -> dict[str, Any]:
             # Another tensor in `.grad` was put there by hand, and holds nothing of the old one.
             kept = {key for key, identity in given.identities.items() if leftovers[0].identities.get(key) == identity}
             stale |= kept.intersection(*({key for key, norm in each.read().items() if norm} for each in leftovers))
+    if look.leftovers and not look.optimizers:
+        stale = {key for key, norm in look.leftovers[0].read().items() if norm}
     return {
         "gradient": [gradients.get(key, math.nan) for key in keys],
         "applied": [applied.get(key, 0.0) if key in look.rates else math.nan for key in keys],

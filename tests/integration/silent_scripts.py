@@ -1,6 +1,9 @@
 """Small trainings for the silent rules: one template, in which each scenario changes a part or two."""
 
+import gc
 import textwrap
+
+import pytest
 
 TEMPLATE = """
 def mlp(*widths, act=nn.ReLU, **options):
@@ -25,6 +28,14 @@ LAYERS = "self.first = nn.Linear(8, 32)\nself.last = nn.Linear(32, 1)"
 ADAM = "opt = torch.optim.Adam(model.parameters(), lr=3e-3)"
 UPDATE = "opt.zero_grad()\nloss.backward()\nopt.step()"
 SCALED = "opt.zero_grad()\nscaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()"
+
+
+@pytest.fixture(autouse=True)
+def hide_earlier_optimizers():
+    """Another test's would be waited for, which shifts the first step. Collecting them takes much longer."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def script(

@@ -1,11 +1,11 @@
 """The acceptance cases, under every --deep."""
 
-import gc
 import json
 import sys
 from pathlib import Path
 
 import pytest
+from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/expect.json"))
 # Its NaN is absorbed before anything that the guard checks.
@@ -27,9 +27,6 @@ def test_case(case, deep, scripts, monkeypatch):
     expect = json.loads((case / "expect.json").read_text())
     monkeypatch.syspath_prepend(case)
     monkeypatch.delitem(sys.modules, "model", raising=False)
-    if case.name in SILENT_RULES:
-        # An earlier test's optimizer would be waited for, which shifts the first step.
-        gc.collect()
 
     run = scripts.watched(case / "train.py", deep)
 

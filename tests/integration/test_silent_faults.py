@@ -2,6 +2,7 @@
 
 import pytest
 from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, assert_warns, script, sgd
+from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 HERE = "  # culprit"
 DEEP = "self.layers = nn.ModuleList(nn.Linear(32 if i else 8, 32{}) for i in range({}))\nself.last = nn.Linear(32, 1)"
@@ -33,6 +34,8 @@ FAULTS = {
         "outside the model": ("gradient of", script(setup="gain = nn.Parameter(torch.ones(()))\nopt = torch.optim.Adam([*model.parameters(), gain])", loss="loss = F.mse_loss(gain * model(x), y)", update=f"model.zero_grad()\nloss.backward()\nopt.step(){HERE}")),
         "second optimizer": ("SGD", script(setup="opt, other = torch.optim.Adam(model.first.parameters()), torch.optim.SGD(model.last.parameters(), 0.01)", update=f"{UPDATE}\nother.step(){HERE}")),
         "and diverging": ("", script(setup=sgd(0.1, ""), update=f"loss.backward()\nopt.step(){HERE}", steps=14)),
+        "by hand": ("this update", script(setup="", update=f"loss.backward()\nfor p in model.parameters(): p.data -= 1e-3 * p.grad{HERE}")),
+        "the generator's, left on the critic": ("", script(setup=f"critic = mlp(1, 8, 1)\nother = torch.optim.Adam(critic.parameters())\n{ADAM}", data=f"(critic(model(x).detach()).mean() - critic(y).mean()).backward()\nother.step(){HERE}\nother.zero_grad()", loss="loss = -critic(model(x)).mean()")),
         "under a scaler": ("", script(setup=f'{ADAM}\nscaler = torch.amp.GradScaler("cpu", 64.0)', update=f"scaler.scale(loss).backward()\nscaler.step(opt){HERE}\nscaler.update()")),
     },
     "not-optimized": {
@@ -47,6 +50,7 @@ FAULTS = {
     },
     "no-update": {
         "no step": ("never called", script(setup=ADAM + HERE, update="opt.zero_grad()\nloss.backward()\nopt.step")),
+        "not in place": ("as before", script(setup="", update=f"model.zero_grad()\nloss.backward()\nwith torch.no_grad():\n    for p in model.parameters(): p = p - 0.1 * p.grad{HERE}")),
         "one of two": ("SGD.step() is never", script(setup=f"opt = torch.optim.Adam(model.first.parameters())\nother = torch.optim.SGD(model.last.parameters(), 0.01){HERE}", update="model.zero_grad()\nloss.backward()\nopt.step()")),
         "cleared too late": ("cleared between", script(update=f"loss.backward()\nopt.zero_grad()\nopt.step(){HERE}")),
         "zeroed, with decay": ("cleared between", script(setup="opt = torch.optim.AdamW(model.parameters())", update=f"loss.backward()\nopt.zero_grad(set_to_none=False)\nopt.step(){HERE}")),
@@ -57,6 +61,8 @@ FAULTS = {
         "bfloat16": ("bfloat16", script(setup=f"model.bfloat16()\nopt = torch.optim.AdamW(model.parameters(), lr=1e-5){HERE}", loss="loss = F.mse_loss(model(x.bfloat16()).float(), y)")),
         "float16": ("float16", script(setup=f"model.half()\n{sgd(1e-5, HERE)}", loss="loss = F.mse_loss(model(x.half()).float(), y)")),
         "after a warm-up": ("", script(setup=f"model.bfloat16()\nopt = torch.optim.Adam(model.parameters(), lr=1e-5){HERE}\nwarm = torch.optim.lr_scheduler.LambdaLR(opt, lambda s: min(1, s / 20))", loss="loss = F.mse_loss(model(x.bfloat16()).float(), y)", update=f"{UPDATE}\nwarm.step()", steps=50)),
+        "by hand": ("100%", script(setup="model.bfloat16()", loss="loss = F.mse_loss(model(x.bfloat16()).float(), y)", update=f"model.zero_grad()\nloss.backward()\nwith torch.no_grad():\n    for p in model.parameters(): p -= 1e-7 * p.grad{HERE}")),
+        "float32, by SGD": ("float32", script(setup=sgd(1e-9, HERE))),
         "float32": ("float32", script(setup=f"opt = torch.optim.Adam(model.parameters(), lr=1e-11){HERE}")),
     },
     "large-update": {
@@ -73,6 +79,7 @@ FAULTS = {
     "vanishing-gradient": {
         "sigmoids": ("sigmoid", script(init=DEEP.format("", 10), forward=f"for layer in self.layers:\n    x = layer(x)\n    x = torch.sigmoid(x){HERE}\nreturn self.last(x)", setup=sgd(0.05))),
         "small weights": ("linear", script(init=DEEP.format(", bias=False", 6) + "\nfor each in self.layers: nn.init.normal_(each.weight, std=0.005)", forward=f"for layer in self.layers:\n    x = layer(x){HERE}\n    x = x.tanh()\nreturn self.last(x)", setup=sgd(0.05))),
+        "through time": ("rnn_tanh", script(init=f"{LAYERS}\nself.rnn = nn.RNN(1, 32)", forward=f"start = self.first(x)[None]\nstates, _ = self.rnn(torch.rand(40, 32, 1), start){HERE}\nreturn self.last(states[-1])", setup=sgd(0.05))),
         "sequential": ("", script(init="self.net = mlp(8, *[16] * 12, 1, act=nn.Sigmoid)", forward=f"return self.net(x){HERE}")),
         "constant": ("mul", script(forward=f"h = self.first(x).relu()\nh = h * 1e-8{HERE}\nreturn self.last(h)", setup=sgd(0.05))),
     },
@@ -90,6 +97,9 @@ FAULTS = {
         "raw inputs": ("tanh", script(forward=f"h = self.first(x)\nh = torch.tanh(h){HERE}\nreturn self.last(h)", data="x = 100 * x + 300")),
         "large weights": ("sigmoid", script(init=f"{LAYERS}\nnn.init.normal_(self.first.weight, std=15)", forward=f"h = self.first(x).sigmoid(){HERE}\nreturn self.last(h)")),
         "output": ("sigmoid", script(forward=f"h = self.last(self.first(x).relu())\nreturn torch.sigmoid(h){HERE}", setup=sgd(1e-3), data="x, y = 1000 * x + 3000, (y > 0).float()")),
+        "recurrent cell": ("rnn_tanh_cell", script(init="self.cell, self.last = nn.RNNCell(8, 32), nn.Linear(32, 1)", forward=f"h = self.cell(x){HERE}\nreturn self.last(h)", data="x = 300 * x")),
+        "closed gate": ("sigmoid", script(init=f"{LAYERS}\nself.gate = nn.Linear(8, 32)\nself.gate.bias.data -= 12", forward=f"gate = self.gate(x).sigmoid(){HERE}\nreturn self.last(gate * self.first(x))", setup=sgd(0.05))),
+        "suddenly": ("tanh", script(forward=f"h = self.first(x).tanh(){HERE}\nreturn self.last(h)", data="if step >= 8: x = x * 500", steps=24)),
         "clamp": ("cuts off", script(init=f"{LAYERS}\nnn.init.constant_(self.last.bias, 9)", forward=f"h = self.last(self.first(x).relu())\nreturn h.clamp(-1, 1){HERE}")),
         "attention": ("softmax", script(init=ATTENTION, forward=f"h = self.embed(x[..., None])\nscores = 200 * self.q(h) @ self.k(h).mT\nweights = scores.softmax(-1){HERE}\nreturn self.last((weights @ h).mean(1))", setup=sgd(1e-4))),
     },

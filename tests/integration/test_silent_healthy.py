@@ -2,6 +2,7 @@
 
 import pytest
 from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, script, sgd
+from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 EXPERTS = "self.router = nn.Linear(8, 4)\nself.router.bias.data[3] = -50\nself.experts = nn.ModuleList(mlp(8, 8, 1) for _ in range(4))"
 GATE = "gate, pick = self.router(x).softmax(-1).max(-1)\n"
@@ -41,6 +42,7 @@ HEALTHY = {
     "cleared through data": script(update="loss.backward()\nopt.step()\nfor p in model.parameters(): p.grad.data.zero_()"),
     "assigned gradients": script(update="for p, g in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))): p.grad = g\nopt.step()"),
     "by hand": script(setup="", update="model.zero_grad()\nloss.backward()\nfor p in model.parameters(): p.data -= 0.01 * p.grad"),
+    "accumulation by hand": script(setup="", update="loss.backward()\nif step % 2:\n    for p in model.parameters(): p.data -= 0.01 * p.grad\n    model.zero_grad()"),
     "closure": script(setup="opt = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn='strong_wolfe')", loss="def closure():\n    opt.zero_grad()\n    loss = F.mse_loss(model(x), y)\n    loss.backward()\n    return loss", update="opt.step(closure)", steps=12),
     "two phases": script(setup="opts = [torch.optim.Adam(model.parameters()), torch.optim.Adam(model.last.parameters())]", data="opt = opts[step >= 4]"),
     "coordinates": script(init=f"{LAYERS}\nself.t = torch.randn(32, 8, requires_grad=True)", forward="return self.last(self.first(self.t).tanh())", loss="u = model(x)\nloss = (torch.autograd.grad(u.sum(), model.t, create_graph=True)[0] - u).square().mean()"),

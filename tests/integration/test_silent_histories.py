@@ -1,9 +1,8 @@
 """What the silent rules read from a run's course: forecasts, trends, spikes, and which fault came first."""
 
-import gc
-
 import pytest
 from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, assert_warns, script, sgd
+from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 from probe_lsp.analysis.reducer import Reducer
 from probe_lsp.analysis.silent.forecast import trend_towards
@@ -17,13 +16,6 @@ from probe_lsp.trace.records import Finding, Repeat
 HERE = "  # culprit"
 HALF = 'with torch.autocast("cpu", dtype=torch.float16):\n    loss = F.mse_loss(model(x), y)'
 NORMALISED = f"h = self.first(x){HERE}\nreturn self.last(F.layer_norm(h.float(), (32,)))"
-
-
-@pytest.fixture
-def scripts(scripts):
-    """An earlier test's optimizer would be waited for, which shifts the first step."""
-    gc.collect()
-    return scripts
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from probe_lsp.analysis.silent.look import Context, Look, Trained
 from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
 
 LOOKS = 8
-_RECTIFIERS = operators.family("relu relu6 threshold clamp_min")
+_RECTIFIERS = operators.family("relu relu6 threshold clamp_min rnn_relu rnn_relu_cell")
 _SMOOTH_RECTIFIERS = operators.family("gelu silu mish softplus elu celu selu hardswish")
-_SQUASHES = operators.family("tanh sigmoid softmax")
+_SQUASHES = operators.family("tanh sigmoid softmax rnn_tanh rnn_tanh_cell")
 _CLAMPS = operators.family("hardtanh hardsigmoid relu6 clamp clip")
 _ACTIVATIONS = _RECTIFIERS | _SMOOTH_RECTIFIERS | _SQUASHES | _CLAMPS
 # Below this, a smooth rectifier's slope is under 2%.
@@ -23,6 +23,7 @@ _FLAT_BELOW = -4.0
 _ABSURD_LOGIT = 20.0
 # Near ties keep a softmax's mean slope up, however large its logits.
 _LEEWAY_OF_SOFTMAX = 2.5
+_CLEAR = 4.0
 _LEAST_ELEMENTS = 8
 # With fewer samples, a sparse layer's units may all be silent by chance.
 _LEAST_SAMPLES = 16
@@ -34,6 +35,8 @@ class Activations(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._has_responded: set[Hashable] = set()
+        # The last step in which each squashing activation was well clear of saturation.
+        self._last_clear: dict[Hashable, int] = {}
 
     def look(self, look: Look) -> list[Sign]:
         calls: dict[Key, list[int]] = {}
@@ -53,12 +56,17 @@ class Activations(Rule):
         layout, op = look.layout, key[2]
         if sum(map(layout.size, nodes)) < _LEAST_ELEMENTS:
             return
-        nodes = _same_layers(look, nodes, self._is_dead if op not in _SQUASHES else self._is_flat)
-        if not nodes:
+        stuck = _same_layers(look, nodes, self._is_dead if op not in _SQUASHES else self._is_flat)
+        if not stuck:
             self._has_responded.add(key)
+            if op in _SQUASHES and all(_slope(look, each) > _CLEAR * self.thresholds.saturated_slope for each in nodes):
+                self._last_clear[key] = look.step
             return
-        node = nodes[0]
-        layer = layout.layer_before(layout.inputs[node][0])
+        # Learning does not saturate a layer in one step, so that is as bad as being born so.
+        if self._last_clear.get(key) == look.step - 1:
+            self._has_responded.discard(key)
+        node = stuck[0]
+        layer = _layer_of(look, node)
         is_hidden = layout.feeds_a_layer(node)
         before = look.values[layout.inputs[node][0]]
         inputs = f"its input lies between {number(before.min)} and {number(before.max)}"
@@ -112,18 +120,31 @@ class Activations(Rule):
         layout = look.layout
         was_born_so = key not in self._has_responded
         has_failed = was_born_so or not self.context.has_learnt()
-        if key[2] == "softmax":
-            return was_born_so and layout.is_attention(node) and 0 < look.values[node].mean <= 1 / 4
-        if is_hidden:
+        if key[2] == "softmax" and layout.is_attention(node):
+            return was_born_so and 0 < look.values[node].mean <= 1 / 4
+        if is_hidden and key[2] != "softmax":
             return was_born_so or (follows_a_layer and has_failed)
-        return follows_a_layer and has_failed and look.rms(layout.inputs[node][0]) > _ABSURD_LOGIT
+        is_gate = any(layout.ops[each] == "mul" and layout.feeds_a_layer(each) for each in layout.consumers(node))
+        is_stuck_gate = is_gate and was_born_so and _slope(look, node) < self.thresholds.saturated_slope**3
+        is_absurd = has_failed and look.rms(layout.inputs[node][0]) > _ABSURD_LOGIT
+        return follows_a_layer and (is_stuck_gate or is_absurd)
+
+
+def _layer_of(look: Look, node: int) -> int | None:
+    """A recurrent call is a layer and its activation in one."""
+    layout = look.layout
+    return (
+        node
+        if layout.ops[node].startswith("rnn") and node in layout.layers
+        else layout.layer_before(layout.inputs[node][0])
+    )
 
 
 def _same_layers(look: Look, nodes: list[int], is_stuck: Callable[[Look, int], bool]) -> list[int]:
     """An expression may follow several layers, or one many times. Give its calls after the first that is stuck."""
     after: dict[Hashable, list[int]] = {}
     for node in nodes:
-        layer = look.layout.layer_before(look.layout.inputs[node][0])
+        layer = _layer_of(look, node)
         after.setdefault(None if layer is None else tuple(look.layout.layers[layer]), []).append(node)
     return next((calls for calls in after.values() if all(is_stuck(look, node) for node in calls)), [])
 
@@ -133,12 +154,12 @@ def _slope(look: Look, node: int) -> float:
     mean, square = look.values[node].mean, look.rms(node) ** 2
     op = look.layout.ops[node]
     if op == "softmax":
-        return abs(1 - square / mean) if mean > 0 else math.nan
-    return abs(1 - square if op == "tanh" else 4 * (mean - square))
+        return abs(1 - square / mean) if 0 < mean < 1 else math.nan
+    return abs(4 * (mean - square) if op == "sigmoid" else 1 - square)
 
 
 def _weights_before(look: Look, node: int) -> list[Trained]:
-    layer = look.layout.layer_before(look.layout.inputs[node][0])
+    layer = _layer_of(look, node)
     parameters = [] if layer is None else look.layout.layers[layer]
     return [look.weight_at[each] for each in parameters if each in look.weight_at]
 

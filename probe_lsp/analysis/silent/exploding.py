@@ -23,7 +23,6 @@ _FASTEST_RISE, _FASTEST_FALL = 1.1, 0.999
 # A gradient that only wakes up, as after a start near zero, stays below this many times the first loss, or 1.
 _TIMES_THE_LOSS = 10
 _NOTICEABLE = 3.0
-_RECURRENT = operators.family("rnn_tanh rnn_relu lstm gru")
 _REMEDY = "normalise here or initialise with a smaller gain, and clip the gradient's norm"
 
 
@@ -91,11 +90,13 @@ class ExplodingGradient(Rule):
         inputs = [each for each in look.layout.inputs[layers[0]] if "float" in look.layout.nodes[each].dtype]
         start = next((size for each in (*inputs, layers[0]) if (size := look.rms(each)) > 0), math.inf)
         forward = max(map(look.rms, layers)) / max(start, 1.0)
-        recurrent = [each for node in look.layout.with_op(_RECURRENT) for each in look.layout.layers.get(node, ())]
+        recurrent = [
+            each for node in look.layout.with_op(operators.RECURRENT) for each in look.layout.layers.get(node, ())
+        ]
         recurrent = [each for each in recurrent if 0 < look.gradient_norm(each) < math.inf]
         steepest = max([*layers, *recurrent], key=look.gradient_norm)
         backward = look.gradient_norm(steepest) / look.gradients[layers[-1]].norm
-        if forward >= factor**1.5:
+        if forward >= factor:
             culprit = gains.first_to_account_for(look, gains.forward_gains(look, max(layers, key=look.rms)))
             how = f"the activations grow {number(forward)} times through the layers"
         elif backward >= factor**2:
@@ -107,7 +108,10 @@ class ExplodingGradient(Rule):
         if culprit is not None:
             op = look.layout.ops[culprit]
             what = f"the gradient's norm is {number(norm)} from the start: {how}, beginning with {op}"
-            self._raise(sign_at("exploding-gradient", look, culprit, what, _REMEDY), step.number, step.number)
+            sign = sign_at("exploding-gradient", look, culprit, what, _REMEDY)
+            # Some pretrained models have huge activations, and a loss may have been scaled by hand.
+            sign.severity = "info" if self.context.is_in_a_library(sign.site) else "warning"
+            self._raise(sign, step.number, step.number)
             self._stands_until = step.number + LEAST_STEPS - 1
 
     def _note_high(self, step: Step, key: int, level: _Level, norm: float) -> None:
@@ -115,7 +119,7 @@ class ExplodingGradient(Rule):
         since = level.high_steps[0]
         what = f"the gradient's norm has grown from its usual {number(level.usual)} to {number(norm)}"
         look = self._latest
-        if self._sign and len(level.high_steps) > LEAST_STEPS:
+        if self._sign and self._sign.severity != "info" and len(level.high_steps) > LEAST_STEPS:
             sign = self._sign
         elif look and self._calm and (found := _start_of_growth(self._calm, look, norm / level.usual)):
             sign = sign_at("exploding-gradient", look, found[0], f"{what}: {found[1]}", _REMEDY)

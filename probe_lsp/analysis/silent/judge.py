@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from probe_lsp.analysis.findings import make_finding
 from probe_lsp.analysis.silent.activations import Activations
 from probe_lsp.analysis.silent.broadcast import Broadcast
+from probe_lsp.analysis.silent.by_hand import UpdatesByHand
 from probe_lsp.analysis.silent.exploding import ExplodingGradient
 from probe_lsp.analysis.silent.forecast import Forecast
 from probe_lsp.analysis.silent.layout import Layout
@@ -84,7 +85,7 @@ class Judge:
         self.weights: Weights | None = None
         self._spikes = LossSpike(context)
         step_kinds = (NoGradient, ExplodingGradient, LossScaleCollapse)
-        look_kinds = (Broadcast, StaleGradient, NotOptimized, NoUpdate, LostUpdate, LargeUpdate)
+        look_kinds = (Broadcast, StaleGradient, NotOptimized, NoUpdate, LostUpdate, LargeUpdate, UpdatesByHand)
         layer_kinds = (Activations, VanishingGradient, Underflow, Forecast)
         self._step_rules: list[Rule] = [*(kind(context) for kind in step_kinds), self._spikes]
         self._rules = self._step_rules + [kind(context) for kind in (*look_kinds, *layer_kinds)]
@@ -128,9 +129,10 @@ class Judge:
                 self._context.first_loss = step.loss
             self._context.losses.append((step.number, step.loss))
         has_news = False
-        # Without deep steps there is no line to show.
-        for rule in self._step_rules if self._has_looked else ():
-            if (step.number > self._spoiled_until or rule.survives_a_fault) and (signs := rule.step(step)) is not None:
+        for rule in self._step_rules:
+            signs = rule.step(step) if step.number > self._spoiled_until or rule.survives_a_fault else None
+            # Without deep steps there is no line to show.
+            if signs is not None and self._has_looked:
                 self._update(rule, signs, step.number)
                 has_news = True
         return self._verdicts(step.number) if has_news else []

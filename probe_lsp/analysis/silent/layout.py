@@ -14,7 +14,7 @@ from probe_lsp.trace.records import Graph
 Key = tuple[int, str, str]
 # For a trace that shows no parameters.
 _WEIGHTED = ("linear", "conv", "embedding", "norm", "rnn", "lstm", "gru")
-_HAND_ON = ("drop", "pool", "mean", "add", "interpolate")
+_HAND_ON = ("drop", "pool", "mean", "add", "interpolate", "layer_norm", "rms_norm")
 _LONGEST_WAY_TO_A_LAYER = 4
 
 

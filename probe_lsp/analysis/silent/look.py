@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -91,4 +92,4 @@ class Context:
 
     def has_learnt(self) -> bool:
         """Whether the loss has at least halved."""
-        return bool(self.losses) and min(loss for _, loss in list(self.losses)[-4:]) < self.first_loss / 2
+        return bool(self.losses) and statistics.median(loss for _, loss in list(self.losses)[-5:]) < self.first_loss / 2

@@ -43,8 +43,10 @@ class LostUpdate(Rule):
             losing = [each for each in own if self._is_losing(each, updater)]
             self._losing.update(each.key for each in losing)
             # In float32 it is the learning rate's fault or none: a bias before a norm, say, gets only rounding noise.
-            everyone, losers = (Counter(each.stats.rate for each in group) for group in (own, losing))
-            spent = {rate for rate, count in losers.items() if count >= _MOST * everyone[rate] and count > 1}
+            everyone, losers = (
+                Counter(each.stats.rate for each in group if each.weight.shape[1:]) for group in (own, losing)
+            )
+            spent = {rate for rate, count in losers.items() if count >= _MOST * everyone[rate]}
             losing = [each for each in losing if each.weight.dtype in _NARROW or each.stats.rate in spent]
             if losing := [each for each in losing if each.key in was_losing or not was_losing]:
                 signs.append(self._sign(updater, losing, own))
@@ -58,7 +60,8 @@ class LostUpdate(Rule):
         return 0 < rate <= last and rate >= peak / 2
 
     def _is_losing(self, each: Trained, updater: Updater) -> bool:
-        is_losing = each.stats.lost >= self.thresholds.lost_share
+        # Wide weights must all be losing, which makes up for the lower share.
+        is_losing = each.stats.lost >= self.thresholds.lost_share / (1 if each.weight.dtype in _NARROW else 2)
         if not is_losing or (each.has_moved and not updater.rounds_each_step):
             self._has_kept.add(each.key)
         # Wide weights that once took their steps have converged.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+from probe_lsp.analysis import operators
 from probe_lsp.analysis.phrases import number, plural
 from probe_lsp.analysis.silent.gains import backward_gains, first_to_account_for
 from probe_lsp.analysis.silent.look import Look
@@ -37,7 +38,8 @@ class VanishingGradient(Rule):
         is_scaled_down = (
             layout.ops[culprit] in ("mul", "div") and layout.numbers(culprit) and layout.nodes[culprit].module
         )
-        if not is_scaled_down and sum(falls[:-2]) < _SHARE_OF_THE_OTHER_LAYERS * sum(falls):
+        is_in_one_call = is_scaled_down or layout.ops[culprit] in operators.RECURRENT
+        if not is_in_one_call and sum(falls[:-2]) < _SHARE_OF_THE_OTHER_LAYERS * sum(falls):
             return
         first = layout.nodes[layers[0]]
         sign = sign_at(
