@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
+from probe_lsp.capture.boundary import steps_taken_by
 from probe_lsp.capture.models import Models, parameters_of
 from probe_lsp.capture.sites import Place
 from probe_lsp.numerics import torch_internals as internals
@@ -47,9 +48,7 @@ class Clock:
         """A resumed run goes on from its optimizer's own count."""
         if not self.has_trained:
             self.has_trained = True
-            states: list[object] = [next(iter(optimizer.state.values()), {}) for optimizer in self._models.optimizers()]
-            counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
-            done = max((int(count) for count in counts if isinstance(count, int | Tensor)), default=0)
+            done = max((steps_taken_by(each) or 0 for each in self._models.optimizers()), default=0)
             self.step = max(self.first_step, done - after_first_step)
 
     def note_backward(self, parameters: list[Tensor | None], is_enclosed: bool) -> None:

@@ -11,7 +11,7 @@ from probe_lsp.settings import load_settings
 from probe_lsp.thresholds import Thresholds
 from probe_lsp.trace import layout
 from probe_lsp.trace.reader import read_records
-from probe_lsp.trace.records import Finding, Repeat
+from probe_lsp.trace.records import Deep, Finding, Model, Repeat, Site, Weights
 
 HERE = "  # culprit"
 HALF = 'with torch.autocast("cpu", dtype=torch.float16):\n    loss = F.mse_loss(model(x), y)'
@@ -149,3 +149,21 @@ def test_a_bad_threshold_is_refused_by_name(line, tmp_path):
     (tmp_path / "pyproject.toml").write_text(f"[tool.probe.thresholds]\n{line}\n")
     with pytest.raises(OptionError, match=line.split()[0]):
         load_settings(tmp_path)
+
+
+def test_a_model_records_where_its_modules_come_from_and_how_its_weights_move(scripts):
+    run = scripts.watched(script(setup=sgd(0.1), data="before = model.last.weight.detach().clone()", steps=1), "auto")
+    records = list(read_records(*layout.processes(run.directory)))
+    sites = {each.id: each.user for each in records if isinstance(each, Site)}
+    model, weights, deep = (next(each for each in records if isinstance(each, kind)) for kind in (Model, Weights, Deep))
+
+    def text(place):
+        return place and place.text[place.column - 1 : place.end_column - 1]
+
+    assert [text(each) for each in model.classes] == ["Net", None, None]
+    assert [text(sites[each]) for each in model.built] == ["Net()", "nn.Linear(8, 32)", "nn.Linear(32, 1)"]
+    ratios = {
+        weight.name: row.ratio for weight, row in zip(weights.weights, deep.updates.rows.update_rows(), strict=True)
+    }
+    before, after = run.scope["before"], run.scope["model"].last.weight.detach()
+    assert ratios["last.weight"] == pytest.approx(float((after - before).norm() / before.norm()), rel=1e-5)

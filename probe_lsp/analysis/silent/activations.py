@@ -23,6 +23,7 @@ _FLAT_BELOW = -4.0
 _ABSURD_LOGIT = 20.0
 # Near ties keep a softmax's mean slope up, however large its logits.
 _LEEWAY_OF_SOFTMAX = 2.5
+# A slope of so many times the threshold is well clear of it.
 _CLEAR = 4.0
 _LEAST_ELEMENTS = 8
 # With fewer samples, a sparse layer's units may all be silent by chance.
