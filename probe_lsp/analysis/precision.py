@@ -122,6 +122,24 @@ def explain_disagreement(found: Disagreement, severity: Severity, site: Site, st
     )
 
 
+def explain_wrong_integers(cast: Link, wrong: float, back: Site, site: Site, step: int, rank: int) -> Finding:
+    there = _place(back)
+    return make_finding(
+        "precision-cast",
+        step,
+        rank,
+        site,
+        severity="warning",
+        phase=cast.phase,
+        what=f"{_subject(cast)} keeps whole numbers only up to {2**cast.bits:,}: "
+        f"{share(wrong)} of them are other numbers when they become integers again",
+        remedy="keep indices, ids and counts in an integer dtype",
+        module=cast.module or None,
+        op=cast.op,
+        related=[Related(there, "they become integers again here")] if there and there != _place(site) else [],
+    )
+
+
 def _subject(link: Link) -> str:
     if link.phase == "backward":
         return "a gradient"

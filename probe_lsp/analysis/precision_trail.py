@@ -45,7 +45,9 @@ class Link:
     has_overflowed: bool = False
     # It takes the difference of two tensors of one shape, at least one of which is being trained.
     compares: bool = False
-    first_reader: str = ""
+    # It is a square, an absolute value or a norm; and whether its own result goes into one, at most scaled.
+    is_even: bool = False
+    feeds_even: bool = False
     # The error of its inputs' typical elements, where a few huge ones have kept that out of the norm.
     hidden_error: float = 0.0
     # The length of the run of plain arithmetic that it ends, and the error before that run.
@@ -54,7 +56,10 @@ class Link:
 
     def __post_init__(self) -> None:
         if parent := self.parent:
-            parent.first_reader = parent.first_reader or self.op
+            if self.is_even:
+                parent.feeds_even = True
+                if parent.parent and parent.op in ("mul", "div", "to", "where", "index"):
+                    parent.parent.feeds_even = True
             if self.op in _IN_A_LOOP:
                 self.run, self.error_before_run = parent.run + 1, parent.error_before_run
                 return

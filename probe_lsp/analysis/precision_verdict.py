@@ -19,7 +19,7 @@ _SUMS = re.compile(
 _DIFFERENCES = re.compile(r"add|sub|addc(mul|div)|lerp|(var|std).*|.*(layer|batch|group)_norm|.*dist.*|cross")
 _LINEAR_ALGEBRA = re.compile(r".*(solve|inv|cholesky|det|lstsq).*")
 _LOSSES = re.compile(r".*loss.*|.*cross_entropy.*|kl_div")
-_EVEN_FUNCTIONS = ("pow", "abs", "mul", "norm")
+_NORMALISATIONS = re.compile(r"(var|std).*|.*(layer|batch|group)_norm")
 
 
 class Effects(NamedTuple):
@@ -83,17 +83,23 @@ def cause_of(suspect: Suspect, seen: Inspection) -> Cause:
     if is_own and seen.is_custom and seen.own_error >= LEAST_GAIN * seen.sensitivity:
         return Cause("kernel", magnifier)
     if is_own and is_benign and not _DIFFERENCES.fullmatch(magnifier.op):
-        return Cause("accumulation" if _SUMS.fullmatch(magnifier.op) else "kernel", magnifier)
+        if _SUMS.fullmatch(magnifier.op):
+            return Cause("accumulation", magnifier)
+        # Some of torch's kernels compute in half precision throughout, and lose much that way without being wrong.
+        return Cause("kernel" if magnifier.bits >= 24 else "ill-conditioned", magnifier)
     if _LINEAR_ALGEBRA.fullmatch(magnifier.op):
         return Cause("ill-conditioned", magnifier)
     if seen.cast:
         return Cause("cast", seen.cast)
     if seen.cancellation:
         return Cause("cancellation", seen.cancellation)
+    # With more error than a few roundings make, no one call before the magnifier is to blame.
+    is_one_rounding = source is not magnifier and not is_own and source.error <= 4 * 2.0**-source.bits
+    if is_one_rounding and source.op == "add" and _NORMALISATIONS.fullmatch(magnifier.op):
+        return Cause("accumulation", source)
     if _DIFFERENCES.fullmatch(magnifier.op) or _SUMS.fullmatch(magnifier.op) or _LOSSES.fullmatch(magnifier.op):
         return Cause("cancellation", magnifier)
-    # With more error than a few roundings make, no one call before the magnifier is to blame.
-    if source is not magnifier and not is_own and source.error <= 4 * 2.0**-source.bits:
+    if is_one_rounding:
         if source.op in ("add", "sub", "sum", "cumsum"):
             return Cause("accumulation", source)
         if source.bits < 24:
@@ -121,7 +127,10 @@ def severity_of(
         return "info" if harm >= limit / 2 else None
     if cause.rule in ("kernel", "nondeterministic", "overflow") and not _is_residual(suspect):
         return "warning"
-    if _is_residual(suspect) and not (progress.is_at_start and cause.rule in ("cast", "underflow")):
+    is_out_of_reach = (spoils_result and progress.loss >= SIZEABLE_LOSS) or (
+        progress.is_at_start and cause.rule in ("cast", "underflow")
+    )
+    if _is_residual(suspect) and not is_out_of_reach:
         return "info"
     return "info" if progress.has_converged else "warning"
 
@@ -137,8 +146,4 @@ def _on_training(suspect: Suspect, effects: Effects) -> float:
 def _is_residual(suspect: Suspect) -> bool:
     """A prediction less its target, which training is meant to cancel."""
     link = suspect.magnifier
-    if link.phase == "backward":
-        return bool(_LOSSES.fullmatch(link.op))
-    return bool(_LOSSES.fullmatch(link.op)) or (
-        link.op == "sub" and link.compares and link.first_reader in _EVEN_FUNCTIONS
-    )
+    return bool(_LOSSES.fullmatch(link.op)) or (link.op == "sub" and link.compares and link.feeds_even)

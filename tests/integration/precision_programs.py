@@ -71,6 +71,10 @@ FAULTY = {
         ahead, here = torch.tanh(self.linear(x + 1e-7)), torch.tanh(self.linear(x))
         return (ahead - here) / 1e-7  # culprit
     """)),
+    "preferences from long sums": ("cancellation", program("return self.linear(x)", "torch.randn(2048, 16)", autocast="bfloat16", loss="""
+        scores = out.log_softmax(-1).gather(1, y[:, None]).view(8, 256).sum(1)
+        loss = -F.logsigmoid(0.5 * (scores[:4] - scores[4:])).float().mean()  # culprit
+    """)),
     "outside any module": ("cancellation", program("return self.linear(x)", loss="""
         shifted = out + 3000
         spread = (shifted * shifted).mean(0) - shifted.mean(0) ** 2  # culprit
@@ -105,6 +109,19 @@ FAULTY = {
         model[0].register_buffer("frequencies", 0.9 ** torch.arange(16.0))
         model.to(torch.bfloat16)  # culprit
     """)),
+    "ids through bfloat16": ("cast", program("""
+        ids = torch.randint(4000, (len(x),))
+        ids = ids.to(x.dtype)  # culprit
+        return self.table(ids.long())
+    """, "torch.randn(32, 16).bfloat16()", "model[0].table = nn.Embedding(4100, 16).bfloat16()", "bfloat16")),
+    "ids beside features": ("cast", program("""
+        rows = torch.cat([torch.randint(1 << 30, (32, 1)), x], 1)  # culprit
+        return rows[:, 1:] + self.table(rows[:, 0].long() % 100)
+    """, after="model[0].table = nn.Embedding(100, 16)")),
+    "a branch that the residual swallows": ("accumulation", program("""
+        stream = x + self.linear(x - 300)  # culprit
+        return F.layer_norm(stream, (16,))
+    """, "torch.full((32, 16), 300.0).bfloat16()", dtype="bfloat16")),
     "running sum in bfloat16": ("accumulation", program("""
         total = torch.zeros_like(x[0])
         for row in x:
@@ -217,6 +234,9 @@ HEALTHY = {
         h = self.linear(x)
         return h + (h.to(torch.float8_e4m3fn).to(h.dtype) - h).detach()
     """),
+    "bins from rounded values": program("""
+        return self.table((x.bfloat16() * 20).round().long().abs()) + self.table((x * 5).bfloat16().abs().long())
+    """, after="model[0].table = nn.Embedding(200, 16)"),
     "routing by top-k": program("""
         weights, chosen = self.linear(x).softmax(-1).topk(2)
         return torch.zeros_like(x).scatter(1, chosen, (weights / weights.sum(-1, keepdim=True)).float()) * x

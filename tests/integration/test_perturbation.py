@@ -2,6 +2,7 @@
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -255,3 +256,25 @@ def test_the_command_perturbs_and_only_when_asked(scripts, shell):
     plain, asked = shell("probe", "run", path), shell("probe", "run", "--perturb", path)
     assert (plain.stdout, asked.stdout) == ("False\n", "True\n")
     assert "warning[precision-cancellation] train.py:" in asked.stderr
+
+
+DATA_PARALLEL = """
+import sys
+torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+torch.manual_seed(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.slow
+def test_data_parallel_training_is_perturbed_and_unchanged(scripts, shell):
+    wrapped = "model = nn.parallel.DistributedDataParallel(model)\noptimizer ="
+    path = scripts.write(DATA_PARALLEL + FAULTY["variance by moments"][1].replace("optimizer =", wrapped))
+
+    def job(store, *command):
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda rank: shell(*command, path, rank, scripts.folder / store), range(2)))
+
+    plain, watched = job("first", "python"), job("second", "probe", "run", "--perturb=all", "--perturb-backward")
+    assert [each.stdout for each in watched] == [each.stdout for each in plain] != ["", ""]
+    said = "".join(each.stderr for each in watched)
+    assert ("warning[precision-cancellation]" in said, "not watched" in said) == (True, False)

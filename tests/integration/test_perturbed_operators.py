@@ -52,7 +52,9 @@ def test_every_operator(part, dtype, tmp_path):
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
 
-    ops = [op for op in op_db[part::PARTS] if dtype in op.dtypes and not op.name.startswith((*UNINITIALISED, "jiterator"))]
+    ops = [
+        op for op in op_db[part::PARTS] if dtype in op.dtypes and not op.name.startswith((*UNINITIALISED, "jiterator"))
+    ]
     wrong = []
     for op in ops:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -61,7 +63,9 @@ def test_every_operator(part, dtype, tmp_path):
                 is_same = train(op, dtype) == plain
             is_same = is_same or train(op, dtype) != plain
         report = Run(tmp_path / run).report()
-        blamed = [each.what for each in report.findings if each.rule in ("precision-kernel", "precision-nondeterministic")]
+        blamed = [
+            each.what for each in report.findings if each.rule in ("precision-kernel", "precision-nondeterministic")
+        ]
         if not is_same or blamed or report.gaps:
             wrong.append((op.full_name, is_same, blamed, report.gaps))
     assert wrong == []

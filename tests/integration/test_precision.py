@@ -37,7 +37,7 @@ def test_a_loss_of_precision_is_found_on_its_line(scripts, name):
     rule, source = FAULTY[name]
     finding = the_finding(scripts.watched(source, perturb=True), rule)
     assert (finding.step, finding.severity) == (0, "warning")
-    assert re.search(r"is off by .*, with (all \d+|\d+ of \d+) bits lost", finding.what)
+    assert re.search(r"is off by .*, with (all \d+|\d+ of \d+) bits lost|whole numbers only up to", finding.what)
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -48,10 +48,10 @@ class CallPass(Pass):
         traits = operation.traits
         is_wanted = operation.floats and operation.can_be_repeated and not traits.only_moves
         if not (is_wanted and self.is_chosen(where, operation)):
-            return operation.run(self.scope.invoke)
+            return operation.run(self.invoke)
         elements = sum(each.numel() for each in operation.floats)
         before = operation.copied() if operation.written and self._has_room(elements) else operation
-        result = operation.run(self.scope.invoke)
+        result = operation.run(self.invoke)
         outputs = operation.outputs(result)
         first = next((each for each in outputs if is_inexact(each) and is_plain(each) and each.numel()), None)
         if first is None:

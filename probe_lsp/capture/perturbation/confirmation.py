@@ -92,7 +92,7 @@ class _Inspector(ShadowPass):
             before, self._before = self._before, None
             self.chain.end(output)
             if link is self._suspect.magnifier and not operation.is_random:
-                self._examine(before, output)
+                self._examine(before, output, wide)
             if link.narrows and operation.tensors and not output.is_complex():
                 given, made = sample(wide, output), sample(output)
                 self.seen.distinct[self.number] = (len(given.unique()), len(made.double().unique()))
@@ -103,12 +103,16 @@ class _Inspector(ShadowPass):
         if self.number == self._suspect.worst.number:
             self.error_left = max(self.error_left, link.error)
 
-    def _examine(self, operation: Operation, output: Tensor) -> None:
+    def _examine(self, operation: Operation, output: Tensor, wide: Tensor) -> None:
         seen = self.seen
         seen.is_custom = operation.traits.is_custom
         first, second = operation.copied().again(), operation.copied().again()
         seen.rerun_error = max(largest_error(operation, first, each) for each in (second, [output]))
-        seen.own_error = largest_error(operation, first, exactly_widened(operation).again())
+        exact = exactly_widened(operation).again()
+        seen.own_error = largest_error(operation, first, exact)
+        if exact and exact[0].shape == wide.shape and (size := _root_mean_square(wide)):
+            # Its inputs may have left it nothing to compute, and an error of that is no part of the loss.
+            seen.own_error *= min(1.0, _root_mean_square(exact[0]) / size)
         seen.sensitivity = sensitivity_of(operation, significant_bits(output.dtype))
 
     def _forgive(self, link: Link, output: Tensor, wide: Tensor) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -27,7 +27,7 @@ class Fix(internals.DispatchMode):
 
     def __init__(self, patterns: list[FixPattern], models: Models, memory: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._patterns, self._models = patterns, models
+        self._patterns, self._models, self._memory = patterns, models, memory
         self._shadows = Shadows(memory)
         self._counts = dict.fromkeys((each.text for each in patterns), 0)
         self._left_out = 0
@@ -37,22 +37,27 @@ class Fix(internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if op.is_view or not self._is_open:
             return op(*args, **(kwargs or {}))
-        return self.invoke(Operation(op, args, kwargs or {}), is_real=True)
+        return self._invoke(self._shadows, Operation(op, args, kwargs or {}))
 
-    def invoke(self, operation: Operation, is_real: bool = False) -> Any:
+    def for_a_replay(self) -> Callable[[Operation], Any]:
+        """With shadows of its own, since the fence puts back only the program's tensors."""
+        return functools.partial(self._invoke, Shadows(self._memory))
+
+    def _invoke(self, shadows: Shadows, operation: Operation) -> Any:
         # A checkpoint's second forward pass must give what the first gave.
         is_derivative = internals.graph_task_id() != -1 and not torch.is_grad_enabled()
         pattern = self._match(operation) if operation.can_be_repeated and not is_derivative else None
+        twin = None
         with internals.unobserved():
-            has_room = pattern is not None and self._shadows.has_room_for(operation, operation.written)
-            twin = self._twin(operation, pattern) if pattern and has_room else None
+            if pattern and shadows.has_room_for(operation, operation.written):
+                twin = operation.on_cpu() if pattern.on_cpu else shadows.widened(operation)
         result = operation.run()
         with internals.unobserved():
             values = twin.again() if twin and not operation.is_random else None
-            fixed = self._replace(operation, result, values, keeps=pattern is not None and not pattern.on_cpu)
-        if pattern and is_real and (fixed or operation.floats):
-            self._counts[pattern.text] += fixed
-            self._left_out += values is None
+            is_fixed = _replace(operation, result, values, shadows, keeps=pattern is not None and not pattern.on_cpu)
+        if pattern and shadows is self._shadows:
+            self._counts[pattern.text] += is_fixed
+            self._left_out += values is None and bool(operation.floats)
         return result
 
     @property
@@ -75,23 +80,6 @@ class Fix(internals.DispatchMode):
         left_out = f"; {self._left_out:,} more were random, too large, or had no such kernel" if self._left_out else ""
         return f"--fix {', '.join(counts)}{left_out}"
 
-    def _twin(self, operation: Operation, pattern: FixPattern) -> Operation:
-        return operation.on_cpu() if pattern.on_cpu else self._shadows.widened(operation)
-
-    def _replace(self, operation: Operation, result: Any, values: list[torch.Tensor] | None, keeps: bool) -> bool:
-        has_replaced = False
-        for position, output in enumerate(operation.outputs(result) if values else operation.written):
-            value = values[position] if values and position < len(values) else None
-            if value is not None and is_inexact(output) and is_plain(output) and value.shape == output.shape:
-                output.copy_(value)
-                has_replaced = True
-                if keeps and self._shadows.has_room_for(operation, [output]):
-                    self._shadows.keep(output, value)
-                    continue
-            if operation.writes_to(output):
-                self._shadows.forget(output)
-        return has_replaced
-
     def _match(self, operation: Operation) -> FixPattern | None:
         for pattern in self._patterns:
             if not pattern.lines and pattern.names.match(operation.traits.name, operation.traits.raw_name):
@@ -109,6 +97,23 @@ class Fix(internals.DispatchMode):
     def _is_module(self, pattern: FixPattern, module: Module) -> bool:
         paths = (root.paths.get(id(module)) for root in list(self._models.roots.values()))
         return pattern.names.match_module(next(filter(None, paths), ""), type(module).__name__)
+
+
+def _replace(
+    operation: Operation, result: Any, values: list[torch.Tensor] | None, shadows: Shadows, keeps: bool
+) -> bool:
+    has_replaced = False
+    for position, output in enumerate(operation.outputs(result) if values else operation.written):
+        value = values[position] if values and position < len(values) else None
+        if value is not None and is_inexact(output) and is_plain(output) and value.shape == output.shape:
+            output.copy_(value)
+            has_replaced = True
+            if keeps and shadows.has_room_for(operation, [output]):
+                shadows.keep(output, value)
+                continue
+        if operation.writes_to(output):
+            shadows.forget(output)
+    return has_replaced
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:

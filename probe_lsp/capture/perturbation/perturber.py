@@ -14,7 +14,7 @@ from torch import Tensor
 
 from probe_lsp.analysis import precision_verdict as verdict
 from probe_lsp.analysis.phrases import plural
-from probe_lsp.analysis.precision import explain_disagreement, explain_suspect
+from probe_lsp.analysis.precision import explain_disagreement, explain_suspect, explain_wrong_integers
 from probe_lsp.analysis.precision_trail import Suspect, gather, tolerance
 from probe_lsp.analysis.text import printable
 from probe_lsp.capture.clock import is_deep
@@ -69,7 +69,7 @@ class Perturber:
             Names(options.perturb_modules),
             Names(options.perturb_ops),
             options.perturb_memory,
-            self._fix.invoke if self._fix else None,
+            self._fix.for_a_replay if self._fix else None,
         )
         self._requested, self._requested_modes = 0, self._modes
         # The step that is being perturbed, its modes, and the places of the passes that have had their turn.
@@ -211,6 +211,9 @@ class Perturber:
         session.recorder.add(survey.results.record(step, SHADOW, survey.skipped))
         self._calls += survey.results.count
         self._skipped += survey.skipped
+        for site, (cast, wrong) in survey.wrong_integers.items():
+            back, origin = session.sites.by_id[site], session.sites.by_id[cast.site]
+            self._publish(explain_wrong_integers(cast, wrong, back, origin, step, rank_and_world_size()[0]), Chain(), 0)
         due = []
         for suspect in gather(survey.suspects):
             if not _may_leave_its_module(suspect, survey):

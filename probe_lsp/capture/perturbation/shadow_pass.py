@@ -18,6 +18,9 @@ from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.error_metrics import significant_bits
 from probe_lsp.numerics.flat import dtype_name
 
+_JOINS = ("copy", "cat", "stack")
+LEAST_SHARE_OF_WRONG_INTEGERS = 0.01
+
 
 class ShadowPass(Pass):
     def __init__(self, scope: Scope, *tracker_arguments: Any) -> None:
@@ -48,20 +51,17 @@ class ShadowPass(Pass):
         has_shadow = any(map(shadows.get, operation.floats))
         is_wanted = operation.can_be_repeated and (has_shadow or _may_round(operation))
         is_wanted = is_wanted and (not self.scope.modules or where.module in self.chosen_modules or has_shadow)
-        wide = rounded = None
-        if is_wanted and operation.written:
-            is_wanted = any(map(is_inexact, operation.written)) or bool(operation.floats)
-            if is_wanted and not shadows.has_room_for(operation, operation.written):
-                is_wanted, self.skipped = False, self.skipped + 1
-            elif is_wanted:
-                self._drop_stale(operation.written)
-                wide, rounded = shadows.widened(operation), None
+        wide = None
+        # What a call overwrites must be widened before it runs.
+        if is_wanted and operation.written and shadows.has_room_for(operation, operation.written):
+            self._drop_stale(operation.written)
+            wide = shadows.widened(operation)
         self.before_call(operation)
-        result = operation.run(self.scope.invoke)
+        result = operation.run(self.invoke)
         outputs = operation.outputs(result)
         if not is_wanted or not any(is_inexact(each) and is_plain(each) for each in outputs):
             return result, outputs, None
-        if wide is None and not shadows.has_room_for(operation, [each for each in outputs if is_plain(each)]):
+        if wide is None and (operation.written or not shadows.has_room_for(operation, list(filter(is_plain, outputs)))):
             self.skipped += 1
             return result, outputs, None
         values = None if operation.is_random else (wide or shadows.widened(operation)).again()
@@ -85,13 +85,12 @@ class ShadowPass(Pass):
         real, exact = (output, wide) if operation.traits.is_custom else (sample(output), sample(wide, output))
         error = error_of(real, exact)
         has_overflowed = False
-        if not math.isfinite(abs(complex(exact.sum()))):
-            # A square root of what rounding had made zero, say. It must not blind the rest of the pass.
-            wide.copy_(wide.where(wide.isfinite(), output.to(wide.dtype)))
-        elif not output.is_complex() and float(exact.max()) > torch.finfo(output.dtype).max:
-            has_overflowed = True
-        elif parent and parent.has_overflowed and not output.is_complex():
-            has_overflowed = bool(real.float().isposinf().any())
+        if not math.isfinite(abs(complex((exact - real.to(exact.dtype)).sum()))):
+            # -Inf is more likely a mask.
+            has_overflowed = not output.is_complex() and bool((real.double().isposinf() & exact.isfinite()).any())
+            # A NaN is another rule's to report, and one in the shadow alone must not blind the rest of the pass.
+            own = output.to(wide.dtype)
+            wide.copy_(wide.where(wide.isfinite() & ~own.isnan(), own))
         if not error and not has_overflowed and is_first_rounding and torch.equal(output.to(wide.dtype), wide):
             self.shadows.forget(output)
             return
@@ -111,6 +110,7 @@ class ShadowPass(Pass):
             _narrows(operation, bits),
             has_overflowed,
             _compares(operation),
+            _is_even(operation),
         )
         if link.gain > 4:
             read = [each for each in operation.floats if not operation.writes_to(each)]
@@ -167,6 +167,21 @@ class Survey(ShadowPass):
         self.results = Results()
         self.suspects: list[Suspect] = []
         self.error_at_end = 0.0
+        # Where whole numbers come back from a float dtype: the call that rounded them, and the share that is wrong.
+        self.wrong_integers: dict[int, tuple[Link, float]] = {}
+
+    def visit(self, operation: Operation, where: Where) -> Any:
+        result = super().visit(operation, where)
+        is_cast = operation.traits.raw_name == "_to_copy" and not (is_inexact(result) or result.dtype is torch.bool)
+        if is_cast and (shadow := self.shadows.get(given := operation.args[0])) and shadow.link and given.numel():
+            exact = sample(shadow.view(given), given)
+            wrong = float((exact != sample(given)).double().mean())
+            if wrong >= LEAST_SHARE_OF_WRONG_INTEGERS and torch.equal(exact, exact.round()):
+                first = next((each for each in shadow.link.path() if each.error), None)
+                # Integers that a program has computed from rounded values are not meant to be exact.
+                if first and first.narrows and not first.input_error and self.is_chosen(where, operation):
+                    self.wrong_integers.setdefault(where.site, (first, wrong))
+        return result
 
     def linked(self, link: Link, operation: Operation, where: Where) -> None:
         if self.is_chosen(where, operation):
@@ -198,19 +213,26 @@ def _may_be_written_unseen(tensor: Tensor, shadow: Shadow) -> bool:
 
 
 def _may_round(operation: Operation) -> bool:
-    return not operation.traits.only_moves or operation.traits.name in ("to", "copy")
+    name = operation.traits.name
+    mixes_dtypes = name in _JOINS and len({each.dtype for each in operation.tensors}) > 1
+    return name == "to" or mixes_dtypes or not operation.traits.only_moves
 
 
 def _narrows(operation: Operation, bits: int) -> bool:
     if not operation.tensors:
         return True
-    is_cast = operation.traits.name in ("to", "copy") or not operation.floats
+    is_cast = operation.traits.name in ("to", *_JOINS) or not operation.floats
     return is_cast and any(significant_bits(each.dtype) > bits for each in operation.tensors)
 
 
 def _compares(operation: Operation) -> bool:
     pair = operation.floats
     return len(pair) == 2 and pair[0].shape == pair[1].shape and any(each.requires_grad for each in pair)
+
+
+def _is_even(operation: Operation) -> bool:
+    is_square = operation.traits.name == "mul" and operation.args[0] is operation.args[1]
+    return is_square or operation.traits.name in ("pow", "abs", "norm")
 
 
 def _is_view_of_input(output: Tensor, operation: Operation) -> bool:

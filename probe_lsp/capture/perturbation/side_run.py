@@ -37,7 +37,7 @@ class Scope(NamedTuple):
     modules: Names
     operators: Names
     memory: int
-    invoke: Callable[[Operation], Any] | None
+    make_invoke: Callable[[], Callable[[Operation], Any]] | None
 
 
 class Where(NamedTuple):
@@ -53,6 +53,7 @@ class Pass(Tracker):
     def __init__(self, scope: Scope, *tracker_arguments: Any) -> None:
         super().__init__(*tracker_arguments)
         self.scope = scope
+        self.invoke = scope.make_invoke() if scope.make_invoke else None
         # Calls are numbered, and keep their numbers from one pass over a step to the next.
         self.number = 0
         self.skipped = 0
@@ -135,7 +136,9 @@ class SideRun:
 
     def __post_init__(self) -> None:
         # Bits are also lost while a batch or a table is prepared, and a replay for a NaN would leave those calls out.
-        tables = [maker for each in self._tables() if (maker := self.session.tape.maker_of(each))]
+        tape = self.session.tape
+        self.tables = [(each, tape.use(each)) for each in self._held_by_models() if tape.maker_of(each)]
+        tables = [use.value.call for _, use in self.tables if use.value.call]
         starts = [*self.request.calls, *sources_of(self.request.targets)]
         wider = [ancestors(each, _is_data) for each in (starts + tables, starts)]
         self._requests = [*(replace(self.request, calls=calls) for calls in wider), self.request]
@@ -164,7 +167,7 @@ class SideRun:
             else:
                 raise CannotRun(outcome.obstacle)
 
-    def _tables(self) -> list[Tensor]:
+    def _held_by_models(self) -> list[Tensor]:
         """The models' buffers, and the tensors that they keep as attributes."""
         roots = [root.module() for root in list(self.session.models.roots.values())]
         modules = [module for root in roots if root is not None for module in root.modules()]
@@ -196,7 +199,7 @@ class _SideReplay(Replay):
         session = run.session
         super().__init__(request, session.tape, session.models, session.sites, keeps_frames=False)
         self._weights = run.weights() if backward else {}
-        self._tables = [(each, session.tape.use(each)) for each in run._tables() if session.tape.maker_of(each)]
+        self._tables = run.tables
         self.has_called = self.is_in_backward = False
 
     @property
