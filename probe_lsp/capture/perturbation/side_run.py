@@ -160,7 +160,8 @@ class SideRun:
             if replay.is_in_backward:
                 # As under a reentrant checkpoint, which only a real backward pass can go through.
                 self.can_differentiate = False
-            elif request.backward_is_ahead and replay.has_called and "differentiates" in (outcome.obstacle or ""):
+            elif request.backward_is_ahead and replay.has_called:
+                # The code may differentiate inside its forward pass.
                 self._drops_activations = False
             elif shorter := [each for each in self._requests if len(each.calls) < len(request.calls)]:
                 self._requests = shorter
@@ -189,9 +190,12 @@ class SideRun:
 
 
 def _is_data(use: Use) -> bool:
-    return not isinstance(use.value(), Parameter) and not any(
-        call.name in ("data", "detach") and call.uses and not _is_data(call.uses[0]) for call in sources_of([use])
-    )
+    """Weights, also detached ones, are taken as they are: their history is their initialisation and updates."""
+    tensor = use.value()
+    if isinstance(tensor, Parameter) or (tensor is not None and use.requires_grad and internals.is_leaf(tensor)):
+        return False
+    aliases = (call for call in sources_of([use]) if call.name in ("data", "detach") and call.uses)
+    return all(_is_data(call.uses[0]) for call in aliases)
 
 
 class _SideReplay(Replay):
