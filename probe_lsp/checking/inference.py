@@ -287,6 +287,8 @@ def _candidates(name: str, lead: Spec, is_weight: bool) -> list[Spec]:
     masks = [spec._replace(dtype="bool") for spec in floats]
     if _INDICES.fullmatch(name):
         return [*(indices if "label" in name else reversed(indices)), *floats]
+    if name.startswith("target"):
+        return [*labels, *floats]
     if _MASKS.fullmatch(name):
         return [*masks[:1], *(Spec(each, "bool") for each in parts[-1:]), *masks[1:], *floats]
     return floats if is_weight else [floats[0], *labels[:1], *floats[1:], *indices[1:], masks[0]]

@@ -175,8 +175,11 @@ class _Judge:
             return False
         if (wrong := self._wrongly_finite(ours, exact, theirs)).any():
             raise self._mismatch(name, actual, exact, wrong, wrong.double(), "")
+        if self._trial.has_nan and not self._trial.is_elementwise:
+            # How far a NaN spreads depends on the order of the work.
+            return True
         if (wrong := is_known & ~ours.isfinite()).any():
-            if peak(exact) + oracle.allowance(result, dtype) > largest or oracle.is_near_overflow(result):
+            if 4 * peak(exact) + oracle.allowance(result, dtype) > largest or oracle.is_near_overflow(result):
                 return False
             raise self._mismatch(name, actual, exact, wrong, wrong.double(), "")
         errors = (ours - exact).abs().where(is_known, 0)
@@ -191,8 +194,7 @@ class _Judge:
 
     def _wrongly_finite(self, ours: Tensor, exact: Tensor, theirs: Tensor) -> Tensor:
         """Where the reference is not finite a kernel may do better, but not drop a mask or hide a NaN that it got."""
-        if any(widened(each).isnan().any() for each in self._trial.values):
-            # One that skips masked blocks spreads a NaN less far than the reference.
+        if self._trial.has_nan:
             is_hidden = exact.isnan() & theirs.isnan() & ours.isfinite()
             return is_hidden & (self._trial.is_elementwise or bool(ours.isfinite().all()))
         return exact.isinf() & (exact == theirs) & (ours != exact) & self._trial.has_plain_values

@@ -153,7 +153,7 @@ def _count(report: KernelReport, bench: Bench) -> None:
     report.with_gradients = sum(verdict.has_gradients for verdict in passed.values())
     report.without_gradients = Counter(filter(None, (verdict.without_gradients for verdict in passed.values())))
     report.declined, report.invalid = bench.reasons("declined"), bench.reasons("invalid")
-    if not report.verdict and not any(case.elements for case in passed):
+    if not report.verdict and not any(case.elements or not report.families for case in passed):
         who, reasons = ("the kernel", report.declined) if report.declined else ("the reference", report.invalid)
         why = f"{who} took no case: {reasons.most_common(1)[0][0]}" if reasons else "the time ran out"
         raise OptionError(f"nothing was checked, since {why}")

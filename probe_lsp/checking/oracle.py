@@ -61,8 +61,7 @@ class Oracle:
             response = 0.0
         if not (dtype.is_floating_point or dtype.is_complex):
             # A tie or a boundary, which a kernel may settle either way.
-            has_nan = any(widened(each).isnan().any() for each in self._trial.values)
-            return math.inf if response or own_error or has_nan else 0.0
+            return math.inf if response or own_error or self._trial.has_nan else 0.0
         size = max(self._typical_sizes[result], self._size_of_cancelled_terms(result))
         return self.cheap_allowance(result, dtype) + max(
             2 * response, TIMES_THE_REFERENCES_OWN_ERROR * own_error, self._slack * size
@@ -153,7 +152,7 @@ class Oracle:
         product = math.prod(others) if others else 0.0
         if not peak(sizes) or peak(self.exact[result]) > 1e-3 * max(output / peak(sizes), product):
             return 0.0
-        return max(output / float(sizes[sizes > 0].min()), product)
+        return max(output / float(sizes[sizes > 0].min()), product * self._longest_sum(result))
 
     def _ordinary_variants(self) -> Iterator[list[Tensor]]:
         data = self._trial.values

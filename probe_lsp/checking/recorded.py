@@ -44,6 +44,9 @@ class Program:
             self._functions = [function_named(call.function) for call in calls]
         except Indescribable:
             raise Unrunnable("it is not one of this torch's pure functions") from None
+        # A device of its own choice would let a call allocate memory while its size is being found out.
+        if any(dict(call.kwargs).get("device") not in (None, Named("device")) for call in calls):
+            raise Unrunnable("it has an argument that probe does not record")
         if any(_UP_TO_SIGNS.search(call.function) for call in calls):
             raise Unrunnable("its result is unique only up to signs")
         self.autocast = next((_constant(call.autocast) for call in calls if call.autocast), None)

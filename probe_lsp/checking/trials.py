@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,10 @@ class Trial:
     @property
     def values(self) -> list[Tensor]:
         return [each.values for each in self.arguments]
+
+    @functools.cached_property
+    def has_nan(self) -> bool:
+        return any((each != each).any() for each in self.values)
 
     def incoming(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """The gradients that flow into outputs of these shapes and dtypes."""

@@ -120,6 +120,8 @@ def test_a_trace_can_neither_name_another_function_nor_ask_for_much_memory():
     for function in ("torch.save", "torch.ops.aten.from_file.default", "os.system", "torch.ops.aten.log.missing"):
         with pytest.raises(Unrunnable):
             Program([Call(function, ())], Made(0))
+    with pytest.raises(Unrunnable):
+        Program([Call("torch.zeros", (1 << 40,), (("device", "cpu"),))], Made(0))
     repeat = Program([Call("torch.Tensor.repeat", (Given(0), 1 << 20, 1 << 20))], Made(0))
 
     assert not repeat.fits([Input("float32", (2,))])
