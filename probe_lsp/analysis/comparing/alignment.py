@@ -47,6 +47,12 @@ class Alignment:
         self._pair_results()
         self._pair_strangers()
 
+    def calls_between(self, node: int) -> list[str]:
+        """The operators, other than casts, that only one side has on the way to a pair."""
+        upstream = self.upstream(node)
+        sides = (self.reference, upstream.reference), (self.target, upstream.target)
+        return [side.ops[each] for side, own in sides for each in own if side.is_call(each) and side.ops[each] != "to"]
+
     def _pair_calls(self) -> None:
         # The gradient tells a training pass from an extra evaluation of the same model.
         self._match(lambda side, paths, n: (paths[n], side.ops[n], side.expressions[n], side.has_gradient[n]))

@@ -21,9 +21,7 @@ def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
     is_doubtful = theirs.nodes[their_node].dtype != ours.nodes[node].dtype or (
         verdict.given and forward.is_edited(node)
     )
-    upstream = alignment.upstream(node)
-    between = [ours.ops[each] for each in upstream.target] + [theirs.ops[each] for each in upstream.reference]
-    if not is_alike or ((is_doubtful or any(op != "to" for op in between)) and verdict.error <= verdict.allowed):
+    if not is_alike or ((is_doubtful or alignment.calls_between(node)) and verdict.error <= verdict.allowed):
         return ""
     before, after = theirs.numbers(their_node), ours.numbers(node)
     # The number may itself have been computed from tensors that rounding has touched.

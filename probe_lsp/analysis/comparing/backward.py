@@ -49,7 +49,7 @@ def _has_a_dump(reference: Taken, target: Taken) -> bool:
 class Backward:
     def __init__(self, forward: Forward, is_exact: bool, unit: float) -> None:
         """`is_exact` says that all was the same bit for bit so far, and `unit` is the step's coarsest roundoff."""
-        self._forward, self._alignment = forward, forward.alignment
+        self._forward, self._alignment, self._is_exact = forward, forward.alignment, is_exact
         self._reference, self._target = forward.reference, forward.target
         is_same_program = len(self._alignment.theirs) == len(self._target.nodes) == len(self._reference.nodes)
         self.allowed = max(FLOOR_AFTER_ROUNDING, GAIN * unit) if is_exact else ALLOWED_AFTER_ROUNDING
@@ -63,6 +63,11 @@ class Backward:
 
     def finding(self, teller: Teller) -> Finding | None:
         weights = differing_gradients(self._reference, self._target, self.allowed)
+        if not self._is_exact and (
+            self._forward.has_tipped() or len(weights) < max(2, len(self._target.gradient_norms) / 4)
+        ):
+            # A few small gradients are easily upset.
+            return None
         nodes = [node for node in sorted(self._alignment.theirs, reverse=True) if self._differs(node)]
         measured = (node for node in sorted(self._alignment.theirs) if not math.isnan(self.error(node)))
         has_norms = self._reference.gradient_norms and self._target.gradient_norms
@@ -71,7 +76,8 @@ class Backward:
         notes = [f"it changes the gradients of {some_of([*weights])}"] if weights else []
         differing = set(nodes)
         for node in nodes:
-            if self._lasts(node, differing):
+            is_cut = math.isnan(self.error(node)) and self._user_to_blame(node, teller).is_changed
+            if is_cut or self._lasts(node, differing):
                 return self._node_finding(node, teller, notes)
         return self._weight_finding(weights, teller, notes if len(weights) > 1 else []) if weights else None
 

@@ -67,7 +67,7 @@ class Edited:
         """In all files: the statements that are new or changed, and the places of those that are gone."""
         found: list[Statement] = []
         for file in _user_files(self._target):
-            edited = self.statements_in(file)
+            edited = [each for each in self.statements_in(file) if each.matters]
             gone = [each for each in self._gone_from(file) if not any(one.covers(each.location) for one in edited)]
             found += [each for each in (*edited, *gone) if each.matters]
         return found

@@ -26,8 +26,11 @@ LARGEST_EXPLAINED = 0.25
 FLOOR, FLOOR_AFTER_ROUNDING, FLOOR_IF_EDITED = 1e-4, 1e-3, 256 * FLOAT32
 # Spots may miss an error that sits in a few elements, so part of the inputs' is always assumed to be left.
 MEMORY = 0.7
+# An error that comes from a difference must not pass for rounding, or it would excuse all that follows.
+SHARE_THAT_TINGES = 0.25
 _PRODUCTS = ("linear", "matmul", "einsum", "attention", "conv", "bilinear", "lstm", "gru", "rnn", "multi_head")
 _SUMS = ("add", "sub", "sum", "mean")
+_BLIND_TO_A_SHIFT = ("softmax", "log_softmax", "cross_entropy", "layer_norm", "batch_norm", "group_norm")
 _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "floor_divide", "remainder", "fmod", "frac", "bernoulli")
 
 
@@ -66,9 +69,15 @@ class Verdict:
     left: float
     differs: bool = False
     is_origin: bool = False
+    # It draws on a pair that differs, and has kept much of that error, though no more than is allowed.
+    is_tinged: bool = False
     # Arguments that are not the reference's, in words.
     arguments: str = ""
     exact: Exact | None = None
+
+    @property
+    def is_explained(self) -> bool:
+        return not (self.differs or self.is_tinged)
 
 
 class Forward:
@@ -87,7 +96,7 @@ class Forward:
         verdicts = (
             self.verdicts[each] for each in self._consequential & self.verdicts.keys() if self._ours.is_call(each)
         )
-        return max((each.error for each in verdicts if not each.differs and each.error < math.inf), default=0.0)
+        return max((each.error for each in verdicts if each.is_explained and each.error < math.inf), default=0.0)
 
     @cached_property
     def results(self) -> set[int]:
@@ -107,8 +116,15 @@ class Forward:
                 yield self._first_bits(node)
 
     def first_inexact(self) -> int | None:
-        errors = ((node, each.error) for node, each in self.verdicts.items() if not each.differs)
+        errors = ((node, each.error) for node, each in self.verdicts.items() if each.is_explained)
         return next((node for node, error in errors if error > 0 and node in self._consequential), None)
+
+    def has_tipped(self) -> bool:
+        """Whether rounding changed a choice that the results depend on, such as a router's."""
+        return any(
+            each.differs and node in self._consequential and self.is_choice(node)
+            for node, each in self.verdicts.items()
+        )
 
     def has_equal_inputs(self, node: int) -> bool:
         return all(self.verdicts[each].error == 0 for each in self.alignment.upstream(node).pairs)
@@ -166,7 +182,7 @@ class Forward:
             )
         unit = self._roundoff(node, theirs, upstream)
         verdict = Verdict(error, self._allowance(node, theirs, upstream, given, unit), given, given, exact=exact)
-        follows = any(each.differs for each in inputs)
+        follows = not all(each.is_explained for each in inputs)
         if error != error:
             verdict.differs = follows
             return verdict
@@ -180,6 +196,8 @@ class Forward:
             verdict.differs, verdict.left = False, min(error, 1.0) if given else 0.0
         elif verdict.differs:
             verdict.is_origin, verdict.left = not follows, max(given, unit)
+        elif follows and error > SHARE_THAT_TINGES * verdict.allowed:
+            verdict.is_tinged, verdict.left = True, max(given, unit)
         else:
             verdict.left = max(min(error, 1.0), MEMORY * given)
             if self._ours.is_call(node) and self._ours.nodes[node].shape:
@@ -260,21 +278,24 @@ class Forward:
         spread, edge, pending = {origin}, set(), [origin]
         while pending:
             for node in self._dependants[pending.pop()]:
-                if not self.verdicts[node].differs:
+                if self.verdicts[node].is_explained:
                     edge.add(node)
                 elif node not in spread:
                     spread.add(node)
                     pending.append(node)
-        if not spread.isdisjoint(self.results):
+        if any(self.verdicts[node].differs for node in spread & self.results):
             return True
-        edge = {node for node in edge if self.verdicts[node].error > 0 and node in self._consequential}
-        verdict = self.verdicts[origin]
-        if not verdict.given and any(self._dilutes(node, spread) for node in edge):
+        verdict, upstream = self.verdicts[origin], self.alignment.upstream(origin)
+        least = 0 if verdict.arguments else GAIN * FLOAT32
+        edge = {node for node in edge if self.verdicts[node].error > least and node in self._consequential}
+        edge |= spread & self.results
+        is_rewritten = self.is_edited(origin) or upstream.is_rewired or bool(self.alignment.calls_between(origin))
+        is_clear = not verdict.given or (is_rewritten and verdict.error > 2 * verdict.allowed)
+        if is_clear and any(self._dilutes(node, spread) for node in edge):
             return True
-        is_changed = verdict.arguments or (not verdict.given and self.is_edited(origin))
-        return bool(edge and is_changed) and not any(
-            self._may_undo(node, origin) for node in (spread | edge) - {origin}
-        )
+        is_changed = verdict.arguments or (is_clear and (is_rewritten or not self._ours.is_learnt[origin]))
+        later = (spread | edge) - {origin}
+        return bool(edge and is_changed) and not any(self._may_undo(node, origin) for node in later)
 
     def _dilutes(self, node: int, spread: set[int]) -> bool:
         """A sum with one differing term cannot undo the difference, as a residual connection does not."""
@@ -286,11 +307,12 @@ class Forward:
         """Whether the programs differ here too, in another way than at the origin."""
         if self._ours.nodes[node].site == self._ours.nodes[origin].site and self.verdicts[node].arguments:
             return False
-        upstream, theirs = self.alignment.upstream(node), self.alignment.theirs[node]
-        ops = [self._ours.ops[each] for each in upstream.target] + [
-            self._theirs.ops[each] for each in upstream.reference
-        ]
-        return any(op != "to" for op in ops) or self._ours.numbers(node) != self._theirs.numbers(theirs)
+        is_shift = self._ours.ops[origin] in ("add", "sub") and self._ours.is_learnt[origin]
+        if is_shift and self._ours.ops[node] in _BLIND_TO_A_SHIFT:
+            return not self.verdicts[origin].arguments
+        has_other_numbers = self._ours.numbers(node) != self._theirs.numbers(self.alignment.theirs[node])
+        is_other_call = self.is_edited(node) and self._ours.lines[node] != self._ours.lines[origin]
+        return bool(self.alignment.calls_between(node)) or has_other_numbers or is_other_call
 
     def _first_bits(self, node: int) -> int:
         """Where only a checksum shows that the elements were reordered, the next call is not to blame."""
