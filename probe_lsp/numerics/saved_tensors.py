@@ -32,7 +32,7 @@ def load_values(file: Path, key: str | None = None) -> dict[str, Value]:
         return dict(_flattened(content, "", iter(range(MOST_VALUES))))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        if "Unsupported global" in str(error):
+        if "GLOBAL" in str(error):
             cause = "it holds objects that only running its code could load; save a state_dict instead"
         raise TraceError(
             f"cannot load {file}: {'it is no checkpoint' if 'weights_only' in cause else cause}"

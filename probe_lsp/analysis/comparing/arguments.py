@@ -14,26 +14,29 @@ if TYPE_CHECKING:
 
 def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
     """Such as "1e-05 where the reference has 1e-06"; empty if there is no such difference, or rounding explains it."""
-    alignment = forward.alignment
-    theirs, ours, their_node = alignment.reference, alignment.target, alignment.theirs[node]
-    is_alike = theirs.is_imported == ours.is_imported and theirs.nodes[their_node].op == ours.nodes[node].op
-    # A number may follow from the dtype, as `finfo.eps` does, and a rewritten call may say the same in other words.
-    is_doubtful = theirs.nodes[their_node].dtype != ours.nodes[node].dtype or (
-        verdict.given and forward.is_edited(node)
-    )
-    if not is_alike or ((is_doubtful or alignment.calls_between(node)) and verdict.error <= verdict.allowed):
+    alignment, their_node = forward.alignment, forward.alignment.theirs[node]
+    theirs, ours = alignment.reference, alignment.target
+    one, other = theirs.nodes[their_node], ours.nodes[node]
+    if theirs.is_imported != ours.is_imported or one.op != other.op:
         return ""
-    before, after = theirs.numbers(their_node), ours.numbers(node)
-    # The number may itself have been computed from tensors that rounding has touched.
+    is_small = verdict.error <= verdict.allowed
+    # A number may follow from the dtype, as `finfo.eps` does, or make up for a call that only one side has.
+    if is_small and (one.dtype != other.dtype or alignment.calls_between(node)):
+        return ""
+    # Options and whole numbers may say the same in other words, as dim=-1 and dim=2 do.
+    may_be_synonyms = is_small and verdict.given > 0
+    if not may_be_synonyms:
+        old, new = _options(forward.reference, their_node), _options(forward.target, node)
+        if changed := [name for name in new if old.get(name, new[name]) != new[name]]:
+            return "; ".join(f"{name}={new[name]!r} where the reference has {old[name]!r}" for name in changed)
+    # A number may itself have been computed from tensors that rounding has touched.
     slack = max(16 * FLOAT32, min(verdict.allowed, 0.25) if verdict.given else 0.0)
-    for old, new in zip(before, after, strict=True) if len(before) == len(after) else ():
-        if relative(old, new) > slack and max(old, new) > HIGHEST_MASK_VALUE:
-            return f"{_number(new)} where the reference has {_number(old)}"
-    if verdict.given and verdict.error <= verdict.allowed:
-        return ""
-    old_options, new_options = _options(forward.reference, their_node), _options(forward.target, node)
-    changed = (name for name in new_options if old_options.get(name, new_options[name]) != new_options[name])
-    return "; ".join(f"{name}={new_options[name]!r} where the reference has {old_options[name]!r}" for name in changed)
+    before, after = theirs.numbers(their_node), ours.numbers(node)
+    for pair in zip(before, after, strict=True) if len(before) == len(after) else ():
+        is_synonym = may_be_synonyms and all(map(float.is_integer, pair))
+        if relative(*pair) > slack and max(pair) > HIGHEST_MASK_VALUE and not is_synonym:
+            return f"{_number(pair[1])} where the reference has {_number(pair[0])}"
+    return ""
 
 
 def _number(value: float) -> str:

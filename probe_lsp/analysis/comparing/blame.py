@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 from probe_lsp.analysis.comparing.data import SAME_DATA, data_behind, data_finding
@@ -11,8 +12,10 @@ from probe_lsp.analysis.comparing.outline import Outline, draws_at_random, place
 from probe_lsp.analysis.comparing.telling import Teller, by_how_much, side_by_side
 from probe_lsp.analysis.comparing.trails import Taken
 from probe_lsp.analysis.deep_flow import OPAQUE, PARAMETER
+from probe_lsp.analysis.operators import only_moves
 from probe_lsp.trace.records import Finding, Site
 
+MOST_PAIRS_LOOKED_BACK_ON = 8
 _LOOK_CLOSER = "to get the call's tensors, run the target again with `probe run --against REFERENCE`"
 _SEED = "seed both runs alike, and make the same random calls in the same order"
 
@@ -49,7 +52,7 @@ def finding_at(forward: Forward, node: int, teller: Teller, last_step: int | Non
         "op": culprit.op,
         "module": culprit.taken.nodes[culprit.node].module or None,
         "exact": culprit.exact,
-        "theirs": _their_site(forward, node, culprit),
+        "theirs": _their_site(forward, culprit),
     }
     if forward.is_choice(node) and culprit.is_paired and not verdict.arguments:
         what = f"rounding tipped {culprit.op} the other way, so the runs cannot be compared from here on"
@@ -114,8 +117,12 @@ def _what(forward: Forward, node: int, culprit: Culprit, differs: str) -> str:
         outcome = f"and what comes of it {differs}"
         if culprit.taken is forward.reference:
             return f"the reference calls {culprit.op} here and this run does not, {outcome}"
-        instead = "does not" if not replaced else "calls another" if culprit.op in replaced else f"calls {replaced[0]}"
+        if culprit.op in replaced:
+            return f"this run calls {culprit.op} on other tensors than the reference does, {outcome}"
+        instead = f"calls {replaced[0]}" if replaced else "does not"
         return f"this run calls {culprit.op} where the reference {instead}, {outcome}"
+    if culprit.node != node:
+        return f"{culprit.op} is not as in the reference, and what comes of it {differs}"
     if not forward.alignment.target.is_call(node):
         return f"an input of this call {differs}, and the dump lacks the call that made it"
     if culprit.exact and their_op != culprit.op:
@@ -150,7 +157,23 @@ def _culprit(forward: Forward, node: int, teller: Teller) -> Culprit:
             lines = {place and (place.file, place.line) for place in (place_of(taken.site(each)) for each in joining)}
             drawing = [each for each in joining if draws_at_random(outline.ops[each])]
             return Culprit(taken, outline, (drawing or joining)[0], False, len(lines) == 1)
-    return pair
+    return _unseen_reordering(forward, node) or pair
+
+
+def _unseen_reordering(forward: Forward, node: int) -> Culprit | None:
+    """Spots miss a few elements that changed places, so an edit that moves some is likelier than an unchanged call."""
+    alignment, pending = forward.alignment, [node]
+    if forward.verdicts[node].given or forward.is_edited(node) or alignment.upstream(node).is_rewired:
+        return None
+    for each in islice(pending, MOST_PAIRS_LOOKED_BACK_ON):
+        upstream = alignment.upstream(each)
+        moves = [one for one in (*upstream.target, each) if only_moves(alignment.target.ops[one])]
+        for one in moves:
+            is_new = one != each and alignment.target.ops[one] not in ("to", "clone", "contiguous", "detach")
+            if is_new or (one == each and forward.is_edited(one)):
+                return Culprit(forward.target, alignment.target, one, one == each)
+        pending += [one for one in upstream.pairs if one not in pending and alignment.target.is_call(one)]
+    return None
 
 
 def _changing(taken: Taken, outline: Outline, nodes: list[int]) -> list[int]:
@@ -165,10 +188,12 @@ def _changing(taken: Taken, outline: Outline, nodes: list[int]) -> list[int]:
     return [node for node in nodes if outline.is_call(node) and changes(node)]
 
 
-def _their_site(forward: Forward, node: int, culprit: Culprit) -> Site | None:
+def _their_site(forward: Forward, culprit: Culprit) -> Site | None:
     if culprit.taken is forward.reference:
         return culprit.taken.site(culprit.node)
-    return forward.reference.site(forward.alignment.theirs[node]) if culprit.is_paired and culprit.exact else None
+    return (
+        forward.reference.site(forward.alignment.theirs[culprit.node]) if culprit.is_paired and culprit.exact else None
+    )
 
 
 def _drew_other_numbers(forward: Forward, node: int) -> bool:

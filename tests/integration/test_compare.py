@@ -1,0 +1,180 @@
+"""Two runs of a small model: what is aligned, what is blamed, and what a comparison leaves behind."""
+
+import math
+
+import pytest
+import torch
+from comparing import SMALL, assert_agree, edited, line_of, recorded, warnings_between
+from conftest import Scripts
+from ranks import Job
+from safetensors.torch import load_file
+
+from probe_lsp.analysis.comparing.runs import aligned_step, compare_runs
+from probe_lsp.analysis.run import Run
+from probe_lsp.numerics.saved_pairs import measure_saved
+
+BF16 = ("out = run(x)", "out = torch.autocast('cpu', torch.bfloat16)(run.__call__)(x)")
+LONG = ("range(3)", "range(40)")
+GAIN = ("self.gain = 0.5", "self.gain = 0.6")
+HARMLESS = {
+    "a wrapper": ("run = model", "run = nn.Sequential(__import__('collections').OrderedDict(inner=model))"),
+    "a compiled model": ("run = model", "run = torch.compile(model, backend='eager')"),
+    "casts": ("self.up(self.norm(x))", "self.up(self.norm(x.double().float())).clone()"),
+    "a metric": ("    loss.backward()", "    loss.backward(); accuracy = (out.argmax(1) == step).float().mean()"),
+    "an evaluation first": ("    x = inputs", "    with torch.no_grad(), torch.random.fork_rng(): model(inputs[-8:])\n    x = inputs"),
+    "a rewritten formula": ("self.gain * self.down(h)", "self.down(3 * h - 2 * h) * 2 / 4"),
+    "a rewritten loss": ("F.cross_entropy(out, labels[rows])", "F.nll_loss((out - out.amax()).log_softmax(1), labels[rows])"),
+    "a fused optimizer": ("1e-3)", "1e-3, fused=True)"),
+    "a loss scale": ("loss.backward()\n    optimizer.step()", "scaler = torch.amp.GradScaler('cpu'); scaler.scale(loss).backward()\n    scaler.step(optimizer)"),
+    "bfloat16": BF16,
+}  # fmt: skip
+CUSTOM = """class Twice(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda _, gradient: 2 * gradient)
+class Block"""
+FAULTS = {
+    "an option": (('"none"', '"tanh"'), "call", "F.gelu", 0, "approximate='tanh'"),
+    "an attribute": (GAIN, "call", "x + self.gain", 0, "0.6 where the reference has 0.5"),
+    "a later step": (("x = inputs[rows]", "x = inputs[rows]; model[1].gain = 0.5 + (step == 2)"), "call", "x + self.gain", 2, "1.5"),
+    "evaluation mode": (("h, 0.1)", "h, 0.1, False)"), "call", "F.dropout", 0, "the reference calls dropout"),
+    "an extra draw": (("run = model", "run = model; torch.rand(1)"), "random", "F.dropout", 0, "other random numbers"),
+    "later data": (("(step % 64)", "(step % 2)"), "inputs", "rows = ", 2, "0.0 where the reference has 16.0"),
+    "a factor on the loss": (("loss.backward()", "(loss / 4).backward()"), "call", "loss.backward()", 0, "flows back from div"),
+    "a frozen weight": (("run = model", "run = model; model[2].bias.requires_grad_(False)"), "call", "run = model", 0, "2.bias gets a gradient only in the reference"),
+    "no zero_grad": (("optimizer.zero_grad()", "pass"), "call", "optimizer.zero_grad()", 1, "had not cleared"),
+    "a schedule": (("x = inputs[rows]", "x = inputs[rows]; optimizer.param_groups[0]['lr'] /= 1 + step"), "settings", "x = inputs", 1, "the learning rate is 0.0005"),
+    "another optimizer": (("optim.Adam(", "optim.SGD("), "update", "optimizer = ", 0, "the update of"),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return recorded(Scripts(tmp_path_factory.mktemp("reference"), "cpu"), SMALL)
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_leaves_the_numbers_alone_gives_no_warning(name, reference, scripts):
+    assert_agree(reference, Run(scripts.watched(edited(SMALL, HARMLESS[name]), deep="auto").directory), 3)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_kind_of_difference_is_named_as_such(name, reference, scripts):
+    edit, rule, culprit, step, saying = FAULTS[name]
+    [finding] = warnings_between(reference, recorded(scripts, SMALL, edit))
+    assert (finding.rule, finding.location.line, finding.step) == (f"compare-{rule}", line_of(SMALL, culprit), step)
+    assert saying in finding.what
+
+
+@pytest.mark.parametrize("name", ["a wrapper", "casts", "an evaluation first", "a rewritten formula"])
+def test_a_harmless_change_does_not_shift_the_blame(name, reference, scripts):
+    fault = ("loss = F.cross_entropy(out,", "loss = F.cross_entropy(out * 2,")
+    [finding] = warnings_between(reference, recorded(scripts, SMALL, HARMLESS[name], fault))
+    assert (finding.op, "cross_entropy" in finding.location.text) == ("mul", True)
+
+
+def test_a_wrong_derivative_is_found_on_its_forward_line(reference, scripts):
+    edits = ("class Block", CUSTOM), ("self.up(self.norm(x))", "Twice.apply(self.up(self.norm(x)))")
+    [finding] = warnings_between(reference, recorded(scripts, SMALL, *edits))
+    assert (finding.phase, finding.module, "Twice.apply" in finding.location.text) == ("backward", "1", True)
+
+
+def test_another_seed_is_named_with_the_weights_and_the_data_that_it_changes(reference, scripts):
+    target = recorded(scripts, SMALL, ("model = nn", "torch.manual_seed(7)\nmodel = nn"))
+    findings = compare_runs(reference, target).report.findings
+    assert {each.location.text for each in findings if each.severity != "info"} == {"torch.manual_seed(7)"}
+    assert [each.rule for each in findings if each.location][:2] == ["compare-weights", "compare-inputs"]
+    assert any("the seed is 7, and 0 in the reference" in each.what for each in findings)
+
+
+def test_settings_are_a_note(reference, scripts):
+    target = recorded(scripts, SMALL, ("run = model", "run = model; torch.use_deterministic_algorithms(True)"))
+    [note] = compare_runs(reference, target).report.findings
+    assert (note.severity, note.what) == ("info", "deterministic algorithms is True, and False in the reference")
+
+
+def test_rounding_that_grows_over_many_steps_is_no_warning(scripts):
+    fast = ("1e-3", "3e-2")
+    assert warnings_between(recorded(scripts, SMALL, LONG, fast), recorded(scripts, SMALL, LONG, fast, BF16)) == []
+
+
+def test_a_router_that_rounding_tips_is_a_note(scripts):
+    routed = ("h = F.dropout(h, 0.1)", "h = h * torch.linspace(-9, 9, 32)[(h / h.detach() + h / 1e3).argmax(1), None]")
+    comparison = compare_runs(recorded(scripts, SMALL, routed), recorded(scripts, SMALL, routed, BF16))
+    assert {each.severity for each in comparison.report.findings} == {"info"}
+    assert comparison.has_parted and any("rounding tipped argmax" in each.what for each in comparison.report.findings)
+
+
+@pytest.mark.parametrize("deep", ["auto", "never"])
+def test_a_step_that_is_not_deep_is_named_by_its_loss(deep, scripts):
+    late = ("x = inputs[rows]", "x = inputs[rows] * (1 + 2 * (step == 25))")
+    [finding] = warnings_between(*(recorded(scripts, SMALL, LONG, *edit, deep=deep) for edit in ([], [late])))
+    assert (finding.step, finding.exact, "the runs agreed in step 24" in finding.what) == (25, False, True)
+
+
+def test_inference_is_compared_call_by_call(scripts):
+    source = (
+        SMALL[: SMALL.index("optimizer = ")] + "with torch.no_grad():\n    for _ in range(2): model(torch.ones(2, 16))"
+    )
+    [finding] = warnings_between(recorded(scripts, source), recorded(scripts, source, GAIN))
+    assert (finding.location.line, finding.step) == (line_of(SMALL, "x + self.gain"), 0)
+
+
+@pytest.mark.parametrize(
+    ("record", "saying"),
+    [(None, "is not as in the reference"), ("checksums", "has other bits"), ("tensors", "differs by")],
+)
+def test_a_reordering_that_spots_miss_is_found_by_its_edit_its_checksum_or_its_tensor(record, saying, scripts):
+    edits = [
+        ("h = F.dropout(h, 0.1)", f"h = h.flatten()[[{first}, *range(2, 256)]].view(8, 32)")
+        for first in ("0, 1", "1, 0")
+    ]
+    [finding] = compare_runs(
+        *(recorded(scripts, SMALL, each, record=record) for each in edits), measure_saved
+    ).report.findings
+    assert (finding.location.line, finding.severity) == (line_of(SMALL, "F.dropout"), "warning")
+    assert saying in finding.what
+
+
+def test_a_step_s_pairs_hold_every_call_of_both_runs_and_the_first_divergence(reference, scripts):
+    target = recorded(scripts, SMALL, GAIN, HARMLESS["casts"])
+    step = aligned_step(reference, target)
+    first = step.pairs[step.first_divergence]
+    assert (step.step, first.target.node.op, first.target.node.module, first.differs) == (0, "mul", "0", True)
+    assert first.error == pytest.approx(1 / 6, rel=0.2)
+    assert all(pair.error == 0 or math.isnan(pair.error) for pair in step.pairs[: step.first_divergence])
+    assert [pair.target.node.op for pair in step.pairs if not pair.reference].count("clone") == 2
+    alone = [pair.reference.node.op for pair in aligned_step(target, reference, 2).pairs if not pair.target]
+    assert alone == ["double", "float", "clone"] * 2
+    assert aligned_step(reference, target, 3) is None
+
+
+@pytest.mark.parametrize("edits", [[], [BF16]])
+def test_against_reports_as_it_goes_and_saves_the_call_s_tensors(edits, reference, scripts):
+    source = edited(SMALL, ("h = F.gelu(h,", "h = F.gelu(-h if self is model[1] else h,"), *edits)
+    run = scripts.watched(source, deep="auto", against=reference.path)
+    [finding] = run.findings
+    assert (finding.rule, finding.op, finding.module, run.report.gaps) == ("compare-call", "neg", "1", [])
+    assert "warning[compare-call]" in run.stderr
+    tensors = load_file(run.directory / finding.tensors)
+    assert torch.equal(tensors["output"], torch.nn.functional.gelu(tensors["input0"]))
+    plain = scripts.plain(source).scope["model"]
+    assert all(map(torch.equal, run.scope["model"].parameters(), plain.parameters()))
+
+
+def test_against_says_what_it_could_not_compare_and_the_run_goes_on(reference, scripts, tmp_path):
+    run = scripts.watched(edited(SMALL, ("range(3)", "range(5)")), deep="auto", against=reference.path.parent)
+    assert (run.report.findings, run.report.gaps) == (
+        [],
+        ["steps from 3 on were not compared: the reference has none of them"],
+    )
+    run = scripts.watched(SMALL, deep="auto", against=tmp_path / "gone")
+    assert (run.report.steps, "gone does not exist" in run.report.gaps[0]) == (3, True)
+
+
+def test_of_two_ranks_only_the_one_where_the_runs_part_is_blamed(tmp_path):
+    source = edited(SMALL, ("run = model", "run = DDP(model)"), ("(step % 64)", "(step + 4 * rank)"))
+    runs = []
+    for name, edits in (("a", []), ("b", [("x = inputs[rows]", "x = inputs[rows]; model[0].gain += rank * step")])):
+        (tmp_path / name).mkdir()
+        runs.append(Job.start(tmp_path / name, edited(source, *edits), deep="auto").wait().run)
+    [finding] = warnings_between(*runs)
+    assert (finding.rank, finding.step, finding.op, finding.module) == (1, 1, "mul", "0")
