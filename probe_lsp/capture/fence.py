@@ -96,6 +96,8 @@ class Fence:
         children: Iterable[Any] = ()
         if isinstance(thing, Tensor):
             self._preserve_tensor(thing)
+            # A replayed backward pass runs these again, and one may have state, as an adaptive clipper does.
+            depth, trusted, children = _DEEPEST, False, list((internals.gradient_hooks(thing) or {}).values())
         elif isinstance(thing, ambient.GENERATOR_TYPES):
             with suppress(NotImplementedError):
                 self._exits.callback(ambient.set_random_states, ambient.random_states([thing]))

@@ -15,13 +15,6 @@ from probe_lsp.trace.summary import Summary
 from probe_lsp.trace.writer import write_index
 
 
-class _Counter(Cursor):
-    def add_to(self, summary: Summary) -> None:
-        for record in self:
-            summary.add(record)
-        summary.segment, summary.offset = self._segment, self._offset
-
-
 def merged(run: Run, state: str) -> Merged:
     report = merge([tail.summary for tail in run.tails.values()])
     return Merged(state, run.written, report.processes, report.steps, report.deep_steps, report.gaps, report.findings)
@@ -36,7 +29,10 @@ def rebuild_index(process: Path, for_good: bool = False) -> None:
     stored = stored_index(process)
     summary = stored or Summary()
     reach = (summary.segment, summary.offset)
-    _Counter(process, *reach).add_to(summary)
+    cursor = Cursor(process, *reach)
+    for record in cursor:
+        summary.add(record)
+    summary.segment, summary.offset = cursor.position
     if for_good and summary.offset:
         summary.segment, summary.offset = summary.segment + 1, 0
     if stored is None or reach != (summary.segment, summary.offset):

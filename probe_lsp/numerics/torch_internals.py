@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Tensors
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+gradient_hooks: Callable[[torch.Tensor], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
 is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage

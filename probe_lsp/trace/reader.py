@@ -27,6 +27,11 @@ class Cursor:
         self.process, self._segment, self._offset, self._kinds = process, segment, offset, kinds
         self._stamp: layout.Stamp | None = None
 
+    @property
+    def position(self) -> tuple[int, int]:
+        """The segment, and the offset in it after the last record that was given."""
+        return self._segment, self._offset
+
     def __iter__(self) -> Iterator[Record]:
         for number in layout.segment_numbers(self.process):
             if number < self._segment:

@@ -80,6 +80,22 @@ def test_a_replay_leaves_every_state_as_it_would_have_been(rule, result, read, a
     assert run.stdout == anywhere.plain(source).stdout
 
 
+def test_a_replay_leaves_the_state_of_a_weights_gradient_hook_alone(scripts):
+    source = """
+        class Clipper:
+            calls = 0
+            def clip(self, gradient):
+                self.calls += 1
+        layer, clipper, seen = nn.Linear(2, 2), Clipper(), []
+        layer.weight.register_hook(clipper.clip)
+        layer.bias.register_hook(lambda gradient: seen.append(1))
+        (layer(torch.ones(2)) * 0).sqrt().sum().backward()  # culprit
+    """
+    run = scripts.watched(source)
+    run.assert_blames("backward", 0)
+    assert (run.scope["clipper"].calls, run.scope["seen"]) == (1, [1])
+
+
 HEALTHY = {
     "transformer, then its fused evaluation": """
         model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
