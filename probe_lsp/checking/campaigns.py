@@ -72,7 +72,7 @@ class Campaigns:
                 has_sums = any(name not in [dim.name for dim in spec.dims] for spec in family.specs.values())
                 # Terms of one sign are what makes a narrow sum stall.
                 if (has_sums or not family.is_elementwise) and getattr(torch, dtype).itemsize <= 2:
-                    yield self._ladder(family, rungs, dtype, "all equal")
+                    yield [_summing_along(name, each) for each in self._ladder(family, rungs, dtype, "all equal")]
                     yield self._ladder(family, rungs[:-1], dtype, "between 0 and 1")
                 else:
                     yield self._ladder(family, rungs[:-1], dtype, family.plain_values)
@@ -88,10 +88,7 @@ class Campaigns:
     def _ladder(self, family: Family, rungs: list[dict[str, int]], dtype: str, kind: str) -> list[Case]:
         plain = self._subject.plain_options
         return [
-            replace(
-                plain_case(family, sizes, dtype, plain, self._seed, self._gradients).with_tensors(values=kind),
-                gradient_values="normal" if kind == family.plain_values else "positive",
-            )
+            plain_case(family, sizes, dtype, plain, self._seed, self._gradients).with_tensors(values=kind)
             for sizes in rungs
             if family.volume(sizes) <= (LARGEST if len(family.names) > 2 else LARGEST // 4)
             and (dtype != "float16" or max(sizes.values(), default=0) <= LONGEST_IN_FLOAT16)
@@ -141,6 +138,12 @@ def _one_of(draw: st.DrawFn, choices: Sequence[Choice]) -> Choice:
 
 def _each(case: Case, change: Callable[[TensorCase], TensorCase]) -> Case:
     return replace(case, tensors=tuple(map(change, case.tensors)))
+
+
+def _summing_along(name: str, case: Case) -> Case:
+    """With positive terms for the gradients that are sums along this dimension. In the others those only cancel."""
+    case = _each(case, lambda each: replace(each, requires_grad=each.requires_grad and name not in each.dims))
+    return replace(case, gradient_values="positive")
 
 
 def _strides(draw: st.DrawFn, family: Family, case: Case) -> Case:
