@@ -12,12 +12,14 @@ from probe_lsp.trace.records import Operand, Severity
 # An effect counts only if it is so many times that of one honest rounding at the same place.
 TIMES_THE_CONTROL = 4.0
 SIZEABLE_LOSS = 0.1
+BARELY = 1e-6
 _SUMS = re.compile(
     r"(nan|cum)?(sum|mean)|matmul|linear|dot|addmv|addbmm|convolution|.*avg_pool.*|(index|scatter)_(add|reduce)"
     r"|index_put|embedding.*|trace"
 )
 _DIFFERENCES = re.compile(r"add|sub|addc(mul|div)|lerp|(var|std).*|.*(layer|batch|group)_norm|.*dist.*|cross")
 _LINEAR_ALGEBRA = re.compile(r".*(solve|inv|cholesky|det|lstsq).*")
+_SCALINGS = ("mul", "div", "matmul", "pow", "reciprocal", "exp")
 _LOSSES = re.compile(r".*loss.*|.*cross_entropy.*|kl_div")
 _NORMALISATIONS = re.compile(r"(var|std).*|.*(layer|batch|group)_norm")
 
@@ -65,7 +67,8 @@ class Progress(NamedTuple):
 
 
 def may_do_harm(suspect: Suspect, effects: Effects) -> bool:
-    return max(effects.result, _on_training(suspect, effects)) >= tolerance(suspect.bits) / 10
+    least = BARELY if _is_table_of_angles(suspect) else tolerance(suspect.bits) / 10
+    return max(effects.result, _on_training(suspect, effects)) >= least
 
 
 def cause_of(suspect: Suspect, seen: Inspection) -> Cause:
@@ -123,7 +126,7 @@ def severity_of(
     is_plain_loss_of_terms = cause.rule not in ("cancellation", "ill-conditioned", "cast")
     is_structural = is_plain_loss_of_terms and (progress.is_at_start or suspect.is_loop)
     is_harmful |= spoils_result and (is_structural or progress.loss >= SIZEABLE_LOSS)
-    if not is_harmful:
+    if not (is_harmful or _is_table_of_angles(suspect)):
         return "info" if harm >= limit / 2 else None
     if cause.rule in ("kernel", "nondeterministic", "overflow") and not _is_residual(suspect):
         return "warning"
@@ -141,6 +144,13 @@ def _on_training(suspect: Suspect, effects: Effects) -> float:
     # Some weights' true gradients are all but zero, and the backward pass of any network makes noise of those.
     is_noise = suspect.worst.phase == "backward" and suspect.bits != 11
     return effects.all_gradients if is_noise else effects.gradient
+
+
+def _is_table_of_angles(suspect: Suspect) -> bool:
+    """Wrong position codes do little while attention is still uniform, but training cannot make them right."""
+    path = suspect.magnifier.path()
+    is_from_exact = path[0].parent is None and all(each.only_moves or each.op in _SCALINGS for each in path[1:-1])
+    return suspect.magnifier.op in ("sin", "cos", "polar") and is_from_exact and suspect.bits <= 11
 
 
 def _is_residual(suspect: Suspect) -> bool:

@@ -95,6 +95,10 @@ FAULTY = {
         angles = positions @ (0.7 ** torch.arange(16.0))[None]  # culprit
         return self.linear(x) * angles.cos()
     """, "torch.randn(2048, 16)", autocast="bfloat16")),
+    "angles that hardly matter yet": ("cast", program("""
+        angles = torch.outer(torch.arange(len(x), dtype=x.dtype), (0.7 ** torch.arange(16)).to(x.dtype))  # culprit
+        return x + 1e-3 * angles.sin()
+    """, "torch.randn(1024, 16).bfloat16()", dtype="bfloat16")),
     "timestamps before the model": ("cast", program("""
         return (x - x[:, :1]) / 300
     """, "(1_700_000_000 + torch.randint(60, (32, 16)).cumsum(1)).float()  # culprit")),

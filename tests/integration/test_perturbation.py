@@ -1,7 +1,6 @@
 """`--perturb` and `--fix`: what they record, select and refuse, and that training stays as it is."""
 
 import math
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +9,9 @@ from precision_programs import FAULTY, program
 
 import probe_lsp
 from probe_lsp.analysis import perturbed
-from probe_lsp.analysis.run import Run
 from probe_lsp.capture.perturbation import variants
+from probe_lsp.capture.perturbation.operation import Operation
+from probe_lsp.capture.perturbation.shadows import Shadows
 from probe_lsp.cli import run as run_command
 from probe_lsp.cli.main import main
 from probe_lsp.errors import OptionError
@@ -41,6 +41,8 @@ class Net(nn.Module):
         h[:, 0] += h.sum(1)
         return torch.utils.checkpoint.checkpoint(lambda h: self.head(F.dropout(h, 0.1)), h, use_reentrant=False)
 model = Net()
+sizes = []
+model.layers[0].weight.register_hook(lambda gradient: sizes.append(gradient.norm()) or gradient / sum(sizes))
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(5):
     for part in range(2):
@@ -147,29 +149,36 @@ def test_calls_beyond_the_memory_limit_are_left_out(scripts):
     assert "--perturb-memory left out" in run.stderr
 
 
+def test_shadows_stay_within_the_limit_and_go_with_their_tensors():
+    shadows, kept = Shadows(1_000_000), []
+    while shadows.has_room_for(Operation(torch.ops.aten.ones.default, ([10_000],), {}), [tensor := torch.ones(10_000)]):
+        shadows.keep(tensor, tensor.double())
+        kept.append(tensor)
+    assert len(kept) == 11
+    kept.pop()
+    assert shadows.has_room_for(Operation(torch.ops.aten.ones.default, ([10_000],), {}), [tensor])
+
+
 def test_a_step_that_cannot_be_perturbed_is_a_gap(scripts):
     [gap] = scripts.watched(SOUND, perturb=True, replay=False).report.gaps
     assert gap == "precision, in a step that could not be perturbed (replay is switched off)"
 
 
-def test_a_live_run_is_perturbed_on_request(scripts, capsys):
-    def ask(step, dumps=scripts.folder / "dumps"):
-        if step == 1:
-            while main(["request", "perturb", str(dumps), "--steps", "2", "--modes", "bit_noise"]):
-                time.sleep(0.05)
-        while step == 2 and not probe_lsp.capture.lifecycle._hooks.session._steering.has_news:
-            if probe_lsp.capture.lifecycle._hooks.session.perturber:
-                break
-            time.sleep(0.05)
-
-    torch.ask = ask
-    try:
-        run = scripts.watched(program("return self.linear(x)", "(torch.ask(step), torch.randn(8, 16))[1]", steps=7))
-    finally:
-        del torch.ask
-    first, second = records(run)
-    assert (first.mode, second.mode, second.step - first.step) == ("bit_noise", "bit_noise", 1)
-    assert Run(run.directory).report().gaps == []
+def test_a_live_run_is_perturbed_on_request(scripts):
+    asking = f"""
+import time
+from probe_lsp.capture import lifecycle
+from probe_lsp.cli.main import main
+def batch(step):
+    while step == 1 and main(["request", "perturb", {str(scripts.folder / "dumps")!r}, "--steps=2", "--modes=bit_noise"]):
+        time.sleep(0.05)
+    while step == 1 and not lifecycle._hooks.session._steering.has_news:
+        time.sleep(0.05)
+    return torch.randn(8, 16)
+"""
+    run = scripts.watched(asking + program("return self.linear(x)", "batch(step)", steps=6))
+    run.assert_quiet()
+    assert [(each.mode, each.step) for each in records(run)] == [("bit_noise", 2), ("bit_noise", 3)]
 
 
 @pytest.mark.parametrize("pattern", ["Front", "0", "train.py:8-10", "mean,mul,sub"])
@@ -250,6 +259,7 @@ def test_selections():
     assert [path for path in paths if Names("attn,head.*").match_module(path, "X")] == ["blocks.3.attn", "head.1"]
 
 
+@pytest.mark.slow
 def test_the_command_perturbs_and_only_when_asked(scripts, shell):
     loaded = "import sys; print(any('perturb' in each or 'precision' in each for each in sys.modules if 'probe_lsp' in each))"
     path = scripts.write(FAULTY["variance by moments"][1].replace("print(loss.item())", "") + loaded)

@@ -6,7 +6,6 @@ import functools
 import math
 import sys
 import time
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,22 +13,18 @@ from torch import Tensor
 
 from probe_lsp.analysis import precision_verdict as verdict
 from probe_lsp.analysis.phrases import plural
-from probe_lsp.analysis.precision import explain_disagreement, explain_suspect, explain_wrong_integers
-from probe_lsp.analysis.precision_trail import Suspect, gather, tolerance
 from probe_lsp.analysis.text import printable
 from probe_lsp.capture.clock import is_deep
 from probe_lsp.capture.perturbation.call_pass import CallPass
-from probe_lsp.capture.perturbation.confirmation import Experiments
-from probe_lsp.capture.perturbation.exhibit import Chain
+from probe_lsp.capture.perturbation.cases import Cases
 from probe_lsp.capture.perturbation.fix import Fix
 from probe_lsp.capture.perturbation.shadow_pass import Survey
 from probe_lsp.capture.perturbation.side_run import CannotRun, Scope, SideRun
-from probe_lsp.capture.recorder import rank_and_world_size, say
+from probe_lsp.capture.recorder import say
 from probe_lsp.capture.replay import Request
 from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.perturbation_plan import MODES, SHADOW, parse_fix, parse_modes, parse_steps
 from probe_lsp.selection import Names, split
-from probe_lsp.trace.records import Finding, Repeat
 
 if TYPE_CHECKING:
     from probe_lsp.capture.guard import Backward, Reach
@@ -38,24 +33,9 @@ if TYPE_CHECKING:
     from probe_lsp.capture.tape import Call
 
 MOST_PASSES_IN_A_STEP = 4
-MOST_EXPERIMENTS_IN_A_STEP = 6
 MOST_FAILURES_IN_A_ROW = 3
 # A loss that has fallen to this share of its first value has converged.
 CONVERGED = 1e-3
-
-
-@dataclass
-class _Case:
-    """What is known of one suspect. A harmless one is looked at again ever more rarely, or when it gets worse."""
-
-    sightings: int = 0
-    next_look: int = 1
-    error: float = 0.0
-    finding: Finding | None = None
-
-    def is_due(self, error: float) -> bool:
-        is_settled = self.finding is not None and self.finding.severity != "info"
-        return not is_settled and (self.sightings >= self.next_look or min(error, 1.0) > 2 * self.error)
 
 
 class Perturber:
@@ -77,9 +57,8 @@ class Perturber:
         self._step_modes: list[str] = []
         self._places: set[Place] = set()
         self._first_losses: dict[Place, float] = {}
-        self._cases: dict[tuple[object, ...], _Case] = {}
+        self._cases = Cases(session.recorder, session.sites)
         self._sensitive: set[tuple[int, str]] = set()
-        self._published: set[str] = set()
         self._perturbed_steps = self._failures = self._calls = self._skipped = 0
         self._last_perturbed: int | None = None
         self._modes_used: dict[str, None] = {}
@@ -194,11 +173,7 @@ class Perturber:
             session.recorder.add(results.record(step, mode, skipped))
             self._calls += results.count
         self._skipped += calls.skipped
-        for found, severity, chain in calls.disagreements.values():
-            site = session.sites.by_id[found.site]
-            self._publish(
-                explain_disagreement(found, severity, site, step, rank_and_world_size()[0]), chain, found.error
-            )
+        self._cases.judge_calls(calls, step)
         is_new = not calls.sensitive <= self._sensitive
         self._sensitive |= calls.sensitive
         return is_new
@@ -211,63 +186,7 @@ class Perturber:
         session.recorder.add(survey.results.record(step, SHADOW, survey.skipped))
         self._calls += survey.results.count
         self._skipped += survey.skipped
-        for site, (cast, wrong) in survey.wrong_integers.items():
-            back, origin = session.sites.by_id[site], session.sites.by_id[cast.site]
-            self._publish(explain_wrong_integers(cast, wrong, back, origin, step, rank_and_world_size()[0]), Chain(), 0)
-        due = []
-        for suspect in gather(survey.suspects):
-            if not _may_leave_its_module(suspect, survey):
-                continue
-            case = self._cases.setdefault(suspect.key, _Case())
-            case.sightings += 1
-            if case.is_due(suspect.worst.error):
-                due.append(suspect)
-            elif case.finding:
-                session.recorder.add(Repeat(case.finding.id, step))
-        due = sorted(due, key=lambda each: self._cases[each.key].next_look)[:MOST_EXPERIMENTS_IN_A_STEP]
-        if due:
-            self._confirm(Experiments(run, due), sorted(due, key=lambda each: each.spoiled[0].number), step, progress)
-
-    def _confirm(self, experiments: Experiments, due: list[Suspect], step: int, progress: verdict.Progress) -> None:
-        explained: dict[int, Finding] = {}
-        for suspect in due:
-            case = self._cases[suspect.key]
-            case.next_look, case.error = max(2, case.sightings**2 * 2 - 2), min(suspect.worst.error, 1.0)
-            if earlier := next((explained[each.number] for each in suspect.path if each.number in explained), None):
-                case.finding = earlier
-                continue
-            effects = experiments.effects(suspect)
-            if not verdict.may_do_harm(suspect, effects):
-                continue
-            seen, chain = experiments.inspect(suspect)
-            cause = verdict.cause_of(suspect, seen)
-            severity = verdict.severity_of(suspect, cause, effects, experiments.control(suspect), progress)
-            if severity is None:
-                continue
-            sites, rank = self._session.sites.by_id, rank_and_world_size()[0]
-            finding = explain_suspect(suspect, cause, seen, effects, severity, sites, step, rank)
-            case.finding = self._same_cause(finding) or finding
-            self._publish(case.finding, chain, suspect.worst.error, step)
-            if severity != "info":
-                explained |= {each.number: case.finding for each in (cause.link, *suspect.spoiled)}
-
-    def _same_cause(self, finding: Finding) -> Finding | None:
-        """Gradients that underflow in one layer do so in others, and one loss scale cures them all."""
-        kinds = ((case.finding, case.finding.rule, case.finding.phase) for case in self._cases.values() if case.finding)
-        alike = (each for each, *kind in kinds if kind == [finding.rule, finding.phase] == _GRADIENT_UNDERFLOW)
-        return next((each for each in alike if each.severity == finding.severity), None)
-
-    def _publish(self, finding: Finding, chain: Chain, error: float, step: int | None = None) -> None:
-        recorder = self._session.recorder
-        if finding.id in self._published:
-            recorder.add(Repeat(finding.id, finding.step if step is None else step))
-            return
-        self._published.add(finding.id)
-        exhibit = chain.exhibit("nondeterministic" if finding.rule.endswith("deterministic") else "imprecise", error)
-        recorder.publish(finding, exhibit.serialise if exhibit else None)
-
-
-_GRADIENT_UNDERFLOW = ["precision-underflow", "backward"]
+        self._cases.judge_survey(survey, run, step, progress)
 
 
 def _uses_float16(run: SideRun) -> bool:
@@ -276,12 +195,6 @@ def _uses_float16(run: SideRun) -> bool:
     return any(dtype is torch.float16 for call in calls for _, dtype in call.modes[2]) or any(
         each is not None and each.dtype is torch.float16 for root in roots for each in root.parameters()
     )
-
-
-def _may_leave_its_module(suspect: Suspect, survey: Survey) -> bool:
-    """All errors together may have left the module's output sound, and then this one has too."""
-    errors = [survey.results.modules.get(link.module, math.inf) for link in suspect.spoiled]
-    return suspect.worst.phase == "backward" or max(*errors, survey.error_at_end) >= tolerance(suspect.bits) / 10
 
 
 for _name, _module in list(sys.modules.items()):

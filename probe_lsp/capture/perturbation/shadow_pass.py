@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from probe_lsp.analysis.precision_trail import Link, Suspect, suspect_at, tolerance
+from probe_lsp.capture.perturbation.exhibit import Chain
 from probe_lsp.capture.perturbation.measuring import error_of, sample, sampled_error, typical_error
 from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
 from probe_lsp.capture.perturbation.results import Results
@@ -166,9 +167,8 @@ class Survey(ShadowPass):
         super().__init__(scope, *tracker_arguments)
         self.results = Results()
         self.suspects: list[Suspect] = []
-        self.error_at_end = 0.0
         # Where whole numbers come back from a float dtype: the call that rounded them, and the share that is wrong.
-        self.wrong_integers: dict[int, tuple[Link, float]] = {}
+        self.wrong_integers: dict[int, tuple[Link, float, Chain]] = {}
 
     def visit(self, operation: Operation, where: Where) -> Any:
         result = super().visit(operation, where)
@@ -180,7 +180,7 @@ class Survey(ShadowPass):
                 first = next((each for each in shadow.link.path() if each.error), None)
                 # Integers that a program has computed from rounded values are not meant to be exact.
                 if first and first.narrows and not first.input_error and self.is_chosen(where, operation):
-                    self.wrong_integers.setdefault(where.site, (first, wrong))
+                    self.wrong_integers.setdefault(where.site, (first, wrong, _rounding_of(exact, given.dtype)))
         return result
 
     def linked(self, link: Link, operation: Operation, where: Where) -> None:
@@ -193,14 +193,18 @@ class Survey(ShadowPass):
         if not self.scope.modules or path in self.chosen_modules:
             self.results.add_module(path, max(map(self._error, outputs), default=0.0))
 
-    def step_returned(self, targets: list[Tensor]) -> None:
-        self.error_at_end = max([self.error_at_end, *map(self._error, targets)])
-
     def _error(self, tensor: Tensor) -> float:
         shadow = self.shadows.get(tensor)
         if shadow and shadow.link and shadow.written[-1:] == (tensor.numel(),):
             return shadow.link.error
         return sampled_error(tensor, shadow.view(tensor)) if shadow else 0.0
+
+
+def _rounding_of(whole_numbers: Tensor, dtype: torch.dtype) -> Chain:
+    cast, chain = Operation(torch.ops.aten._to_copy.default, (whole_numbers.long(),), {"dtype": dtype}), Chain()
+    chain.begin(cast)
+    chain.end(cast.run())
+    return chain
 
 
 def _region(tensor: Tensor) -> tuple[object, ...]:
