@@ -28,7 +28,7 @@ class Section:
             self._values[name] = value
 
     def __contains__(self, key: str) -> bool:
-        return self._values.get(key) is not None
+        return self._values.get(key) not in (None, "")
 
     def name(self, key: str) -> str:
         return f"{self._source}: {self._prefix}{key}"

@@ -24,7 +24,7 @@ from probe_lsp.errors import OptionError
 from probe_lsp.msprobe.config import read_config
 from probe_lsp.msprobe.naming import CustomApi, MsprobeChooser
 from probe_lsp.msprobe.seeding import seed_all
-from probe_lsp.msprobe.translation import Translation, translate
+from probe_lsp.msprobe.translation import translate
 from probe_lsp.selection import Steps
 
 Models = Module | list[Module]
@@ -33,8 +33,8 @@ Models = Module | list[Module]
 class _Driver:
     """Works one run's recording as the program's calls say."""
 
-    def __init__(self, hooks: Hooks, translation: Translation) -> None:
-        self.hooks, self.chooser = hooks, MsprobeChooser(translation)
+    def __init__(self, hooks: Hooks, chooser: MsprobeChooser) -> None:
+        self.hooks, self.chooser = hooks, chooser
         self.recording = recording_of(hooks.session)
         self.custom_apis: dict[tuple[int, str], Patches] = {}
         self._said: set[str] = set()
@@ -102,7 +102,7 @@ class PrecisionDebugger:
         model: Models | None = None,
         enable_dataloader: bool | None = None,
     ) -> None:
-        if self._driver and self._driver.hooks is lifecycle.current():
+        if self._driver and _driver().hooks is lifecycle.current():
             return
         config = read_config(config_path)
         config.override(task=task, dump_path=dump_path, level=level, step=step, enable_dataloader=enable_dataloader)
@@ -113,7 +113,7 @@ class PrecisionDebugger:
         run = probe_lsp.start(translation.dump_path or None, **translation.options)
         hooks = lifecycle.current()
         assert hooks is not None
-        driver = PrecisionDebugger._driver = _Driver(hooks, translation)
+        driver = PrecisionDebugger._driver = _Driver(hooks, MsprobeChooser(translation))
         if models is not None:
             driver.chooser.name_modules(models)
         if was_watching and translation.dump_path:
@@ -197,9 +197,13 @@ def module_dump_end() -> None:
 
 
 def _driver() -> _Driver:
-    if PrecisionDebugger._driver is None:
+    driver, hooks = PrecisionDebugger._driver, lifecycle.current()
+    if driver is None:
         raise OptionError("make a PrecisionDebugger first")
-    return PrecisionDebugger._driver
+    # A forked child goes on with the run, under hooks of its own.
+    if hooks and hooks is not driver.hooks and hooks.session.options == driver.hooks.session.options:
+        driver = PrecisionDebugger._driver = _Driver(hooks, driver.chooser)
+    return driver
 
 
 def _checked_models(model: Any) -> Models | None:

@@ -68,6 +68,9 @@ def translate(config: Section) -> Translation:
 class _Translator:
     def __init__(self, config: Section) -> None:
         self._config = config
+        objects = [] if "task" in config else [each for each in TASKS if each in config]
+        if objects and "statistics" not in objects:
+            config.refuse("task", f"is missing, though there is an object for {objects[0]}")
         task, self._level = config.choice("task", TASKS), config.choice("level", list(_LEVELS))
         if task == "nan_check":
             config.refuse("task", "nan_check reads a register of an NPU: use overflow_check, which works anywhere")

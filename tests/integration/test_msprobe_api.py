@@ -167,7 +167,7 @@ def test_grad_probe_needs_neither_start_nor_step(run_with):
     assert "config.json: grad_probe.bounds has no effect: no histograms" in run.stderr
 
 
-@pytest.mark.parametrize("task", ["acc_check", "run_ut"])
+@pytest.mark.parametrize("task", ["acc_check", pytest.param("run_ut", marks=pytest.mark.slow)])
 def test_acc_check_leaves_a_run_to_check(run_with, task, capsys):
     run = run_with({"task": task, task: {"white_list": [], "black_list": ["log"]}})
     assert f"probe check {run.directory}" in run.stderr
@@ -175,6 +175,16 @@ def test_acc_check_leaves_a_run_to_check(run_with, task, capsys):
     assert "white_list" not in run.stderr
     assert main(["check", str(run.directory)]) == 0
     assert "agree with float64" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_msprobes", [False, True])
+def test_diff_check_finds_and_saves_the_first_call_that_differs(run_with, is_msprobes):
+    bench = DUMPS / "v26-mix-clean" / "dump" if is_msprobes else run_with("v26-md5-clean").directory
+    config = {"task": "diff_check", "level": "mix", "diff_check": {"bench_path": str(bench), "diff_nums": 1}}
+    run_with(config).assert_quiet()
+    run = run_with(config, "--fault")
+    [finding] = [each for each in run.findings if each.rule.startswith("compare")]
+    assert (finding.step, finding.location.line) == (1, 22)
 
 
 def test_fix_changes_the_listed_calls(run_with):
@@ -240,6 +250,27 @@ def test_token_range_and_a_step_of_the_programs_own(run_with):
     assert [(each.call.token, each.inputs[0].stats.max) for each in listed(run)] == [(1, 2), (2, 3)]
 
 
+@pytest.mark.slow
+def test_forked_ranks_give_the_expected_finding(shell, tmp_path):
+    launcher = """
+def rank(number):
+    os.environ.update(RANK=str(number), WORLD_SIZE="2")
+    dist.init_process_group = functools.partial(dist.init_process_group, store=dist.FileStore("store"), rank=number, world_size=2)
+    main()
+import functools
+PrecisionDebugger(sys.argv[1])
+torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+"""
+    (tmp_path / "train.py").write_text(switched("train.py").partition("if __name__")[0] + launcher)
+    result = shell("python", "train.py", DUMPS / "v26-2rank-nan" / "config.json", "--fault")
+    run = layout.find_run(tmp_path / "dump")
+    assert [(each.rank, each.step, each.location.line) for each in Run(run).report().findings] == [(1, 1, 23)], (
+        result.stderr
+    )
+    reduced = probe_lsp.load("all_reduce", run)
+    assert {(each.step, each.rank, each.line) for each in reduced} == {(1, 0, 57), (1, 1, 57)}
+
+
 CONFIG = {
     "task": "tensor",
     "dump_path": "mes données/dump",
@@ -282,6 +313,7 @@ def test_a_config_as_people_save_it(tmp_path, content):
         (b'{"rank": [true]}', "rank must be a list of numbers .*, not true"),
         (b'{"statistics": {"data_mode": ["both"]}}', "statistics.data_mode must be one of"),
         (b'{"statistics": {"scope": ["a", "b", "c"]}}', "statistics.scope must be the full names"),
+        (b'{"task": "", "tensor": {}}', "task is missing"),
         (b'{"task": "diff_check"}', "diff_check.bench_path is missing"),
     ],
 )
@@ -293,7 +325,14 @@ def test_a_bad_config_is_refused_before_anything_starts(tmp_path, content, said)
 
 
 def test_each_key_without_effect_is_named(run_with):
-    config = {"levle": "L0", "risk_level": "CORE", "load": {"path": "x"}, "async_dump": True, "tensor": {"list": ["x"]}}
+    config = {
+        "task": "statistics",
+        "levle": "L0",
+        "risk_level": "CORE",
+        "load": {"path": "x"},
+        "async_dump": True,
+        "tensor": {"list": ["x"]},
+    }
     stderr = run_with(config | {"statistics": {"slice": [{"dim": 0}], "list": ["Tanh", "log"]}}).stderr
     named = [line.split()[2] for line in stderr.splitlines() if "has no effect" in line]
     assert sorted(named) == ["levle", "load", "risk_level", "statistics.slice"]

@@ -1,8 +1,11 @@
+import gc
 import json
 import math
 import re
+import sys
 import threading
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +103,29 @@ def test_a_write_that_leaves_the_version_alone_is_seen(scripts):
     run = scripts.watched(source, record="tensors")
     assert probe_lsp.load("exp", run.directory)[0].value.tolist() == [1, 1]
     assert probe_lsp.load("sum", run.directory)[0].inputs[0].tolist() == [2, 1]
+
+
+def test_what_a_collective_wrote_is_recorded(scripts):
+    source = """
+        import torch.distributed as dist
+        class Gathering(nn.Linear):
+            def forward(self, x):
+                h = x.exp()
+                dist.all_reduce(h, dist.ReduceOp.SUM)
+                # What a second rank would have added, written as a collective writes it.
+                dist.all_reduce(h, async_op=True).wait()
+                np.from_dlpack(h)[:] += 1
+                return h.sum()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            Gathering(1, 1)(torch.zeros(2))
+        finally:
+            dist.destroy_process_group()
+    """
+    directory = scripts.watched(source, record="tensors").directory
+    waited_for, unfinished = probe_lsp.load("all_reduce", directory)
+    assert (waited_for.outputs[0].tolist(), len(unfinished.outputs)) == ([1, 1], 0)
+    assert probe_lsp.load("sum", directory)[0].inputs[0].tolist() == [2, 2]
 
 
 BLOCK = ["{0}:Block", "{0}.fc:Linear", "{0}.fc:linear", "{0}:relu_", "{0}.drop:Dropout", "{0}.drop:dropout", "{0}:add"]
@@ -364,6 +390,12 @@ def test_tokens_count_from_each_prompt(scripts, arguments):
     assert seen == [(1, 1), (3, 3), (4, 4), (6, 1), (8, 3), (9, 4)]
 
 
+def test_a_weight_that_does_not_change_is_stored_once(scripts):
+    run = scripts.watched(GENERATION.replace("ARGUMENTS", "ids"), record="tensors", record_ops="embedding")
+    assert len({each.inputs[1].file for each in listed(run)}) == 1
+    assert torch.equal(probe_lsp.load("embedding", run.directory)[9].inputs[1], run.scope["model"].weight)
+
+
 @pytest.mark.slow
 def test_tokens_of_transformers_generate_in_a_training_step(scripts):
     source = """
@@ -432,6 +464,28 @@ def test_a_value_in_a_checkpoint_is_saved_once_with_its_gradient(scripts, is_ree
     assert [(each.value.tolist(), each.gradient.tolist()) for each in saved] == [([1, 1], [2, 2]), ([1, 1], [3, 3])]
 
 
+def test_each_save_takes_the_value_afresh(tmp_path):
+    x = torch.zeros(1)
+    with probe_lsp.watch(tmp_path):
+        for _ in range(2):
+            probe_lsp.save(x, "x")
+            x.numpy()[0] += 1
+    assert [each.value.item() for each in probe_lsp.load("x", tmp_path)] == [0, 1]
+
+
+def test_a_program_loads_what_it_has_just_saved(tmp_path):
+    with probe_lsp.watch(tmp_path):
+        probe_lsp.save([0.1] * 1000, "curve")
+        assert probe_lsp.load("curve")[0].value.tolist() == [0.1] * 1000
+
+
+def test_a_huge_sparse_tensor_is_not_made_dense(tmp_path):
+    with probe_lsp.watch(tmp_path, max_size="100TB") as run:
+        probe_lsp.save(torch.sparse_coo_tensor([[0], [0]], [3.0], (1 << 20, 1 << 20), check_invariants=True), "graph")
+    [entry] = entries(Path(run), Names("*"), plan_from("", {}), pytest.fail)
+    assert (entry.outputs[0].stats.max, entry.outputs[0].is_left_out) == (3, True)
+
+
 def test_odd_tensors_are_saved_or_named(tmp_path, capsys):
     base = torch.arange(6.0).view(2, 3)
     kept = {
@@ -443,7 +497,7 @@ def test_odd_tensors_are_saved_or_named(tmp_path, capsys):
         "column": base[:1, 1],
         "expanded": base[0].expand(2, 3),
     }
-    ring = [base.to_sparse(), torch.empty(2, device="meta"), object(), math.nan, 1 << 70]
+    ring = [base.to_sparse(), torch.empty(2, dtype=torch.bits8), object(), math.nan, 1 << 70]
     ring.append(ring)
     with probe_lsp.watch(tmp_path):
         probe_lsp.save(kept, "kept")
@@ -534,3 +588,16 @@ def test_only_chosen_ranks_record(scripts, monkeypatch):
     assert {each.rank for each in listed(scripts.watched(TRAINING, record_ranks="0,2-3", record_steps=0))} == {2}
     run = scripts.watched(TRAINING, record_ranks="0-1")
     assert (listed(run), "recorded" in run.stderr) == ([], False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", sorted((Path(__file__).parents[1] / "cases").glob("*/")), ids=lambda case: case.name)
+def test_a_recording_changes_neither_a_case_nor_its_findings(case, scripts, monkeypatch):
+    monkeypatch.syspath_prepend(case)
+    monkeypatch.delitem(sys.modules, "model", raising=False)
+    outcomes = []
+    for options in ({}, {"record_modules": "Linear,Conv*"}, {"record": "checksums", "record_steps": "3,20-/7"}):
+        gc.collect()
+        run = scripts.watched(case / "train.py", "auto", **options)
+        outcomes.append((run.stdout, [(each.id, each.step) for each in run.findings], run.report.gaps))
+    assert outcomes[0] == outcomes[1] == outcomes[2]

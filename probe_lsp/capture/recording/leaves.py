@@ -44,6 +44,8 @@ def _of_argument(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tenso
 
 
 def of_saved(value: Any, name: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor | Plain]]:
+    if isinstance(value, list | tuple) and is_plain_data(value) and {int, float}.issuperset(map(type, value)):
+        value = numbers if (numbers := np.array(value)).dtype.kind != "O" else value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG":
         value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     if isinstance(value, Tensor):

@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from probe_lsp.analysis.recordings import FILTERS, Entry, Value, entries
+from probe_lsp.capture import lifecycle
+from probe_lsp.capture.recording.recording import recording_of
 from probe_lsp.errors import TraceError
 from probe_lsp.recording_plan import plan_from
 from probe_lsp.selection import Names
@@ -73,6 +75,9 @@ class Loaded:
 
 
 def load(name: str, path: str | os.PathLike[str] | None, choices: dict[str, Any]) -> list[Loaded]:
+    if (hooks := lifecycle.current()) and hooks.session.recording:
+        hooks.gate.safely(recording_of(hooks.session).flush)
+        path = path or hooks.session.recorder.job.run
     run = layout.find_run(Path(path or load_settings(os.curdir).dir))
     return list(map(_loaded, entries(run, Names(name), plan_from("", choices, FILTERS), warnings.warn)))
 

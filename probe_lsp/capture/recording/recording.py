@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from probe_lsp.analysis.phrases import plural
 from probe_lsp.analysis.text import printable
+from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.recorder import rank_and_world_size, say
 from probe_lsp.capture.recording import leaves
 from probe_lsp.capture.recording.chooser import Choice, Chooser
@@ -35,6 +36,10 @@ from probe_lsp.trace.recorded import Argument, Kind, RecordedCall, Side
 ITEMS_IN_A_PART = 50_000
 # It keeps a record within the size that a reader accepts.
 MOST_ITEMS_IN_A_PART = 400_000
+
+# Its copying of weights is no part of the model.
+_SHARDING = "torch.distributed.fsdp."
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 
 Leave = Callable[[leaves.Leaves], None]
 
@@ -80,6 +85,14 @@ class Recording:
         if self.is_active():
             self._session.tape.defers = False
 
+    def flush(self) -> None:
+        """Store all that is complete, so that this process can read it."""
+        if self._take and not self._take.awaits_gradients and not self._paths and not self._earlier_takes:
+            self._close_takes(self._where.step)
+        if self._shelf.calls:
+            self._shelf.wait(self._where.step)
+            self._session.recorder.drain()
+
     def complain(self, gap: str) -> None:
         if gap not in self._complaints:
             self._complaints.add(gap)
@@ -94,7 +107,11 @@ class Recording:
     def wants(self, call: Call, args: Any, kwargs: Any) -> bool:
         if call.root is None or call.root.parameter_names:
             self._before_model(call, args, kwargs)
-        return self.is_active() and self._is_token_chosen()
+        is_wanted = self.is_active() and self._is_token_chosen()
+        if not is_wanted:
+            # The call may write to them unseen.
+            self.forget_tensors()
+        return is_wanted
 
     def enter(
         self, callee: Any, name: str, path: str, args: Any, kwargs: Any, frame: FrameType
@@ -132,7 +149,11 @@ class Recording:
                 self._take.note_write(written)
             if leave:
                 leave(leaves.of_result(written[0] if len(written) == 1 else written))
-        elif traits.role is Role.COMPUTES and self._is_chosen:
+        elif not self.is_active() or traits.role is not Role.COMPUTES:
+            return
+        elif getattr(traits.function, "__module__", None) == _COLLECTIVES:
+            self._after_collective(traits, args, kwargs, frame, is_done=result is None)
+        else:
             outputs = leaves.of_result(result)
             makes_a_tensor = any([isinstance(leaf, Tensor) for _, leaf in outputs])  # noqa: C419
             if makes_a_tensor and (leave := self._begin_function(traits, args, kwargs, frame)):
@@ -184,6 +205,8 @@ class Recording:
         is_chosen = (self._takes(step) if is_late else self._is_chosen) and self._is_token_chosen()
         if not is_chosen or (take := self._new_take(step) if is_late else self._current_take()) is None:
             return
+        # It may have changed in a way that no hook saw.
+        take.forget([leaf for _, leaf in values if isinstance(leaf, Tensor)])
         outputs = take.arguments(values, detail, detail if with_gradient else None)
         sides = Side.OUTPUTS | Side.OUTPUT_GRADIENTS if with_gradient else Side.OUTPUTS
         place = self._path(), self._site(frame), len(self._paths)
@@ -228,9 +251,20 @@ class Recording:
             deep_steps.begin(self._where.step)
         self._may_deepen &= not call.modes[0]
 
+    def _after_collective(self, traits: Traits, args: Any, kwargs: Any, frame: FrameType, is_done: bool) -> None:
+        """It is seen only once it has overwritten its arguments, so those count as its outputs."""
+        options = {name: value for name, value in kwargs.items() if not tensors_in(value)}
+        leave = self._begin_function(traits, (), options, frame)
+        if self._take:
+            self._take.note_unseen_write(tensors_in([args, kwargs]))
+        if leave and is_done:
+            leave([each for each in leaves.of_arguments(args, kwargs) if isinstance(each[1], Tensor)])
+
     def _begin_function(self, traits: Traits, args: Any, kwargs: Any, frame: FrameType) -> Leave | None:
         has_begun = self.has_begun or self._session.deep_steps.current is not None
         if not (has_begun and self.is_active() and self.chooser.is_open and self._is_token_chosen()):
+            return None
+        if frame.f_globals.get("__name__", "").startswith(_SHARDING):
             return None
         choice = self.chooser.operator(traits.name, traits, frame)
         self._has_chosen = True

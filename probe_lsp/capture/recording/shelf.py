@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import Parameter
 
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.numerics.contents import copy_of
 from probe_lsp.numerics.flat import dtype_name
+from probe_lsp.numerics.torch_internals import version_of
 from probe_lsp.trace import layout
-from probe_lsp.trace.framing import PREAMBLE, frame
+from probe_lsp.trace.framing import LARGEST_RECORD, PREAMBLE, frame
 from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, RecordedCall, Row, tensor_file
 from probe_lsp.trace.writer import TraceWriter
 
@@ -38,14 +40,19 @@ class Shelf:
         self._file = 0
         self._gathered: dict[str, Tensor] = {}
         self._gathered_bytes = self._gatherer = 0
+        # Where each weight is, so that one that does not change, as in generation, is not stored for every step.
+        self._weights: dict[object, int] = {}
         self._waiting: deque[tuple[threading.Event, int]] = deque()
         self._failure: str | None = None
         self._has_refused = False
         self.is_closed = False
         self.calls = self.tensors = self.left_out = 0
 
-    def put_tensor(self, take: object, tensor: Tensor, row: int, step: int) -> int:
+    def put_tensor(self, take: object, tensor: Tensor, row: int, checksum: int | None, step: int) -> int:
         """Return the number of the file that will hold it. Takes share no file, since each numbers its own rows."""
+        weight = (row, id(tensor), version_of(tensor), checksum) if isinstance(tensor, Parameter) else None
+        if weight in self._weights:
+            return self._weights[weight]
         if id(take) != self._gatherer:
             self._send_tensors(step)
             self._gatherer = id(take)
@@ -64,6 +71,8 @@ class Shelf:
             return LEFT_OUT
         file, size = self._file, copy.nbytes + BYTES_OF_A_TENSORS_HEADER
         self._gathered[str(row)] = copy
+        if weight:
+            self._weights[weight] = file
         self._gathered_bytes += size
         self._used += size
         self.tensors += 1
@@ -76,6 +85,9 @@ class Shelf:
         is_new = (calls, rows) != (self._outline.calls, self._outline.rows)
         outline = Outline(self._outline.id + is_new, calls, rows)
         content = (frame(outline) if is_new else b"") + frame(replace(recorded, outline=outline.id))
+        if len(content) > LARGEST_RECORD:
+            self._complain(f"a step's plain values to record, which pass {LARGEST_RECORD >> 20} MiB: save less text")
+            return
         if self._used + len(content) > self._room:
             self._close(recorded.step, f"it has filled {self._limit}: {_WAY_OUT}")
         if self.is_closed:
@@ -111,6 +123,7 @@ class Shelf:
     def _drop_gathered(self) -> None:
         self.tensors -= len(self._gathered)
         self._used -= self._gathered_bytes
+        self._weights = {weight: file for weight, file in self._weights.items() if file != self._file}
         self._gathered, self._gathered_bytes = {}, 0
 
     def _close(self, step: int, reason: str) -> None:

@@ -50,6 +50,7 @@ class Take:
         self._writes: dict[int, _Write] = {}
         self._batch = StatsBatch()
         # All by row.
+        self._without_nodes: set[int] = set()
         self._stats: dict[int, int] = {}
         self._checksums: dict[int, int | None] = {}
         self._files: dict[int, int] = {}
@@ -75,18 +76,24 @@ class Take:
         return tuple(arguments)
 
     def note_write(self, tensors: list[Tensor]) -> None:
-        """Versions miss writes through `.data`, by collectives, and in inference mode."""
+        """Versions miss writes through `.data`, and in inference mode."""
+        self.forget(tensors)
         for each in tensors:
-            self._known.pop(id(each), None)
             if address := _address_of(each):
                 self._writes[address] = _Write(len(self.rows), id(each))
+
+    def note_unseen_write(self, tensors: list[Tensor]) -> None:
+        """One that a deep step misses, so that no node stands for the new values."""
+        self.note_write(tensors)
+        self._without_nodes.update(map(self._row_of, tensors))
 
     def link(self, leaves: Leaves, arguments: tuple[Argument, ...], node_of: Callable[[Tensor], int | None]) -> None:
         for (_, leaf), each in zip(leaves, arguments, strict=True):
             if each.row is None or not isinstance(leaf, Tensor) or self.rows[each.row].node is not None:
                 continue
             # A tensor that was changed through a view still has the node of its old values.
-            if not internals.version_of(leaf) or self._last_write(leaf).through in (None, id(leaf)):
+            is_current = not internals.version_of(leaf) or self._last_write(leaf).through in (None, id(leaf))
+            if is_current and each.row not in self._without_nodes:
                 self.rows[each.row] = replace(self.rows[each.row], node=node_of(leaf))
 
     def await_gradient(self, tensor: Tensor, row: int, detail: Detail) -> None:
@@ -110,6 +117,10 @@ class Take:
         for row in self.rows:
             if row.gradient_of in self._handles:
                 self._handles.pop(row.gradient_of).remove()
+
+    def forget(self, tensors: list[Tensor]) -> None:
+        for each in tensors:
+            self._known.pop(id(each), None)
 
     def forget_tensors(self) -> None:
         self._known.clear()
@@ -146,14 +157,14 @@ class Take:
         return self._writes.get(_address_of(tensor) if self._writes else 0) or _Write()
 
     def _measure(self, tensor: Tensor, row: int, detail: Detail) -> None:
-        if detail < Detail.STATISTICS or is_lazy(tensor):
+        if detail < Detail.STATISTICS or is_lazy(tensor) or tensor.is_meta:
             return
         if row not in self._stats:
             self._stats[row] = self._batch.add(tensor)
         if detail >= Detail.CHECKSUMS and row not in self._checksums:
             self._checksums[row] = checksum(tensor)
         if detail is Detail.TENSORS and row not in self._files:
-            self._files[row] = self._shelf.put_tensor(self, tensor, row, self._step)
+            self._files[row] = self._shelf.put_tensor(self, tensor, row, self._checksums[row], self._step)
 
     @internals.never_compiled
     def _on_gradient(self, row: int, output: int | None, given: Any) -> None:
