@@ -135,6 +135,14 @@ def test_a_mended_script_says_that_the_fault_is_gone(scripts, repro, capsys):
     assert execute(script, capsys, status=1).endswith("not reproduced\n")
 
 
+def test_a_perturbed_runs_finding_reproduces(scripts, repro):
+    body = "x = h + 1e4; out = h * ((x * x).mean(-1, keepdim=True) - x.mean(-1, keepdim=True) ** 2)"
+
+    _, printed = repro(scripts.watched(program(body), perturb=True))
+
+    assert "precision-cancellation" in printed and "result in float64" in printed
+
+
 def test_lost_precision_shows_against_float64(tmp_path, capsys):
     x = 1e5 + torch.randn(64)
     square = x * x
