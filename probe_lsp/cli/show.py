@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from probe_lsp.analysis.recordings import FILTERS, Entry, Value, entries
 from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
 from probe_lsp.cli.arguments import add_run_path, chosen_run
+from probe_lsp.cli.report import strict
 from probe_lsp.errors import TraceError
 from probe_lsp.recording_plan import plan_from
 from probe_lsp.selection import Names
@@ -117,18 +117,14 @@ def _as_json(entry: Entry) -> dict[str, Any]:
 
 def _value_as_json(value: Value) -> dict[str, Any]:
     if value.dtype is None:
-        return {"name": value.name, "value": _strict(value.plain)}
+        return {"name": value.name, "value": strict(value.plain) if isinstance(value.plain, float) else value.plain}
     return {
         "name": value.name,
         "dtype": value.dtype,
         "shape": value.shape,
-        "stats": value.stats and {name: _strict(each) for name, each in value.stats._asdict().items()},
+        "stats": value.stats and {name: strict(each) for name, each in value.stats._asdict().items()},
         "checksum": None if value.checksum is None else f"{value.checksum:08x}",
         "tensor": value.file and {"file": str(value.file), "key": value.key},
         "left_out": value.is_left_out,
         "gradients": list(map(_value_as_json, value.gradients)),
     }
-
-
-def _strict(value: object) -> object:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

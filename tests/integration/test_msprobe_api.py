@@ -271,6 +271,29 @@ torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
     assert {(each.step, each.rank, each.line) for each in reduced} == {(1, 0, 57), (1, 1, 57)}
 
 
+@pytest.mark.slow
+def test_a_llama_trains_to_the_same_bits_at_level_mix(run_with, scripts):
+    source = """
+        from transformers import LlamaConfig, LlamaForCausalLM
+        from probe_lsp.msprobe import PrecisionDebugger
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2))
+        optimizer = torch.optim.AdamW(model.parameters())
+        debugger = PrecisionDebugger("config.json")
+        for step in range(3):
+            ids = torch.randint(64, (2, 8))
+            debugger.start(model)
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            debugger.stop(); debugger.step()
+    """
+    plain = scripts.plain("\n".join(line for line in source.splitlines() if "debugger" not in line))
+    run = run_with({"task": "tensor", "level": "mix"}, source=source)
+    run.assert_quiet()
+    assert all(map(torch.equal, plain.scope["model"].parameters(), run.scope["model"].parameters()))
+    assert len(probe_lsp.load("LlamaRMSNorm", run.directory)) == 3 * 5
+
+
 CONFIG = {
     "task": "tensor",
     "dump_path": "mes données/dump",

@@ -464,6 +464,15 @@ def test_a_value_in_a_checkpoint_is_saved_once_with_its_gradient(scripts, is_ree
     assert [(each.value.tolist(), each.gradient.tolist()) for each in saved] == [([1, 1], [2, 2]), ([1, 1], [3, 3])]
 
 
+def test_the_output_of_an_evaluation_is_saved_with_its_gradient(tmp_path):
+    with probe_lsp.watch(tmp_path):
+        scores = torch.nn.Linear(2, 2).eval()(torch.ones(2))
+        probe_lsp.save(scores, "scores")
+        scores[1].backward()
+    [saved] = probe_lsp.load("scores", tmp_path)
+    assert (saved.step, saved.gradient.tolist()) == (0, [0, 1])
+
+
 def test_each_save_takes_the_value_afresh(tmp_path):
     x = torch.zeros(1)
     with probe_lsp.watch(tmp_path):

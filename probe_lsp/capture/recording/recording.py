@@ -211,7 +211,10 @@ class Recording:
         sides = Side.OUTPUTS | Side.OUTPUT_GRADIENTS if with_gradient else Side.OUTPUTS
         place = self._path(), self._site(frame), len(self._paths)
         take.calls.append(RecordedCall("saved", storable(name), *place, sides, (), outputs, self._token))
-        if is_late:
+        # What looked like inference may yet get a backward pass, as for a saliency map.
+        if is_late and take.awaits_gradients and not self._session.clock.has_trained:
+            self._earlier_takes.append((take, step))
+        elif is_late:
             take.close(step)
 
     def _is_recomputing(self, name: str, values: leaves.Leaves, with_gradient: bool) -> bool:
