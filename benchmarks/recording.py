@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from step_time import WARM_UP_STEPS, seconds_per_step
+from step_time import seconds_per_step
 from workloads import build
 
 import probe_lsp
@@ -34,11 +34,11 @@ def recorded(step, count, options):
     """Seconds and bytes for a step."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
         with probe_lsp.watch(folder, deep="never", max_size="16GB", **options):
-            seconds = seconds_per_step(step, count, WARM_UP_STEPS)
+            seconds = seconds_per_step(step, count)
         size = sum(each.stat().st_size for each in Path(folder).rglob("recorded*"))
     if "not watched" in said.getvalue() or bool(size) != bool(options):
         sys.exit(f"the recording is not whole:\n{said.getvalue()}")
-    return seconds, size / (count + WARM_UP_STEPS)
+    return seconds, size / (count + 1)
 
 
 def main():
