@@ -95,9 +95,9 @@ def test_a_sites_results_are_put_into_words(scripts):
 
 
 def test_tensors_in_nested_arguments_are_perturbed(scripts):
-    run = scripts.watched(program("return sum(torch._foreach_add([x, x * 2], [x * 3, x]))"), perturb="bit_noise")
-    [call] = [each for each in records(run)[0].calls if each.op == "add" and each.calls == 1]
-    assert 0 < call.error < 1e-6
+    run = scripts.watched(program("return torch.cat(torch._foreach_add([x, x * 2], [x * 3, x]))"), perturb="bit_noise")
+    errors = {each.op: each.error for each in records(run)[0].calls}
+    assert 0 < errors["add"] < 1e-6 and 0 < errors["cat"] < 1e-6
 
 
 def test_rows_of_a_large_call_give_the_error_of_the_whole(scripts):

@@ -46,7 +46,8 @@ class CallPass(Pass):
 
     def visit(self, operation: Operation, where: Where) -> Any:
         traits = operation.traits
-        is_wanted = operation.floats and operation.can_be_repeated and not traits.only_moves
+        computes = not traits.only_moves or traits.name in ("cat", "stack")
+        is_wanted = operation.floats and operation.can_be_repeated and computes
         if not (is_wanted and self.is_chosen(where, operation)):
             return operation.run(self.invoke)
         elements = sum(each.numel() for each in operation.floats)

@@ -12,7 +12,7 @@ from probe_lsp.numerics.error_metrics import relative_error
 
 SAMPLE_SIZE = 8192
 FEWEST_ELEMENTS_TO_CUT = 1 << 16
-ROW_SPACING = 7
+ROW_SPACING = 13
 # Where the reference is zero, or one side is not finite.
 WHOLLY_WRONG = 1.0
 

@@ -110,6 +110,13 @@ class Operation:
     def writes_to(self, tensor: Tensor) -> bool:
         return any(tensor is each for each in self.written)
 
+    def shares_memory_with(self, output: Tensor) -> bool:
+        """Some operators return a view without declaring it."""
+        if internals.is_wrapper_subclass(output) or not internals.has_storage(output):
+            return any(each is output for each in self.tensors)
+        storage = output.untyped_storage()
+        return any(internals.has_storage(each) and each.untyped_storage() is storage for each in self.tensors)
+
     def outputs(self, result: Any) -> list[Tensor]:
         """What it returned, and then what else it wrote to."""
         returned = flattened(result)

@@ -40,7 +40,7 @@ class ShadowPass(Pass):
             if wide is None or not is_inexact(output) or wide.shape != output.shape or not is_plain(output):
                 if operation.writes_to(output):
                     self.shadows.forget(output)
-            elif output.numel() and (operation.writes_to(output) or not _is_view_of_input(output, operation)):
+            elif output.numel() and (operation.writes_to(output) or not operation.shares_memory_with(output)):
                 shadow = self.shadows.keep(output, wide)
                 if position < main:
                     self._link(operation, where, output, shadow, parent, is_first_rounding=not shadowed)
@@ -237,8 +237,3 @@ def _compares(operation: Operation) -> bool:
 def _is_even(operation: Operation) -> bool:
     is_square = operation.traits.name == "mul" and operation.args[0] is operation.args[1]
     return is_square or operation.traits.name in ("pow", "abs", "norm")
-
-
-def _is_view_of_input(output: Tensor, operation: Operation) -> bool:
-    storage = output.untyped_storage()
-    return any(each.untyped_storage() is storage for each in operation.tensors)

@@ -87,9 +87,9 @@ class Pass(Tracker):
             where = Where(site, context.module or "", context.op, "backward" if in_backward else "forward")
             with internals.unobserved():
                 result = self.visit(operation, where)
-        known = {id(self._memory(each)) for each in operation.tensors}
-        for memory in map(self._memory, flattened(result)):
-            memory.made_here = memory.made_here or id(memory) not in known
+        for output in flattened(result):
+            if not operation.shares_memory_with(output):
+                self._memory(output).made_here = True
         return result
 
     def is_chosen(self, where: Where, operation: Operation) -> bool:
