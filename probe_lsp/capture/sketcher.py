@@ -52,10 +52,11 @@ class Sketcher:
         return Sketch(read_spots(self._spots), makers, self._random)
 
     def _makers_of(self, tensor: Tensor) -> list[tuple[Call, str, Tensor | None]]:
-        maker = self._tape.maker_of(tensor)
-        last = [call for call in (maker, self._tape.last_write_to(tensor)) if call]
+        last = [call for call in (self._tape.maker_of(tensor), self._tape.last_write_to(tensor)) if call]
         calls = ancestors(last, lambda use: not use.requires_grad)[-MOST_MAKERS:]
-        results = {use.value.call: use.value() for call in calls for use in call.uses} | {maker: tensor}
+        # What a tensor holds now is the result of the last call that wrote to it.
+        alive = [each for call in calls for use in call.uses if (each := use.value()) is not None]
+        results = {self._tape.last_write_to(each) or self._tape.maker_of(each): each for each in (*alive, tensor)}
         return [
             (call, _numbers_in(call), None if (result := results.get(call)) is None else take_spots(result))
             for call in calls

@@ -1,17 +1,22 @@
 """Two runs of a small model: what is aligned, what is blamed, and what a comparison leaves behind."""
 
 import math
+import random
 
 import pytest
 import torch
 from comparing import SMALL, assert_agree, edited, line_of, recorded, warnings_between
 from conftest import Scripts
+from msgspec.structs import replace
 from ranks import Job
 from safetensors.torch import load_file
 
-from probe_lsp.analysis.comparing.runs import aligned_step, compare_runs
+from probe_lsp.analysis.comparing.runs import aligned_step, aligned_steps, compare_runs
 from probe_lsp.analysis.run import Run
 from probe_lsp.numerics.saved_pairs import measure_saved
+from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.records import Deep, Graph, Record
+from probe_lsp.trace.stats import Packed
 
 BF16 = ("out = run(x)", "out = torch.autocast('cpu', torch.bfloat16)(run.__call__)(x)")
 LONG = ("range(3)", "range(40)")
@@ -178,3 +183,50 @@ def test_of_two_ranks_only_the_one_where_the_runs_part_is_blamed(tmp_path):
         runs.append(Job.start(tmp_path / name, edited(source, *edits), deep="auto").wait().run)
     [finding] = warnings_between(*runs)
     assert (finding.rank, finding.step, finding.op, finding.module) == (1, 1, "mul", "0")
+
+
+@pytest.mark.parametrize("restores_generator", [True, False])
+def test_a_resumed_run_is_compared_from_where_it_begins(restores_generator, scripts):
+    file = repr(str(scripts.folder / "state.pt"))
+    saving = (
+        f"    if step == 1: torch.save((model.state_dict(), optimizer.state_dict(), torch.get_rng_state()), {file})\n"
+    )
+    whole = recorded(scripts, SMALL + saving, ("range(3)", "range(5)"))
+    loading = f"saved = torch.load({file}); model.load_state_dict(saved[0]); optimizer.load_state_dict(saved[1])"
+    loading += "; torch.set_rng_state(saved[2])" * restores_generator
+    resumed = recorded(scripts, SMALL, ("run = model", f"run = model; {loading}"), ("range(3)", "range(2, 5)"))
+    found = [(each.rule, each.step) for each in compare_runs(whole, resumed).report.findings]
+    assert found == ([] if restores_generator else [("compare-random", 2)])
+
+
+def test_a_graph_that_makes_no_sense_is_compared_without_a_crash(reference, scripts):
+    """A trace is untrusted input."""
+    target = recorded(scripts, SMALL, GAIN)
+    [segment] = target.path.glob("*/000000.msgpack")
+    records, chance = list(FrameReader(segment, Record)), random.Random(0)
+
+    def spoiled(node):
+        inputs = [(-1, 10**9, math.nan), (), (0, 0, math.inf)]
+        odd = {"inputs": inputs, "shape": [(), (0,), (-3,), (2**62,) * 20], "site": [-1], "dtype": ["", "int64"]}
+        odd |= {"op": ["", "<data>", "<parameter>", "<whole>", "sum"], "module": ["", ".", "a." * 50]}
+        field = chance.choice(list(odd))
+        return replace(node, **{field: chance.choice(odd[field])}) if chance.random() < 0.3 else node
+
+    def garbled(packed):
+        odd = [math.nan, math.inf, -math.inf, 0.0, -1e300, 1e300]
+        return Packed.of([chance.choice(odd) if chance.random() < 0.1 else each for each in packed.numbers()[:-9]])
+
+    def changed(record):
+        if isinstance(record, Deep) and chance.random() < 0.5:
+            sketch = replace(record.sketch, spots=garbled(record.sketch.spots))
+            return replace(record, values=garbled(record.values), gradients=garbled(record.gradients), sketch=sketch)
+        return (
+            replace(record, nodes=[*map(spoiled, record.nodes)], outputs=[-1, 5, 10**6])
+            if isinstance(record, Graph)
+            else record
+        )
+
+    for _ in range(12):
+        segment.write_bytes(PREAMBLE + b"".join(frame(changed(each)) for each in records))
+        for pair in ((reference, target), (target, reference), (target, target)):
+            assert compare_runs(*pair).report.steps and all(step.pairs for step in aligned_steps(*pair))

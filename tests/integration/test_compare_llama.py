@@ -113,3 +113,8 @@ def test_a_change_that_shows_in_the_library_names_that_line_and_the_edit(llama):
     in_library, config = (each.location for each in finding.related)
     assert "self.variance_epsilon" in in_library.text
     assert config.line == line_of(edited(LLAMA, edit), "rms_norm_eps")
+
+
+def test_attention_kernels_that_differ_only_in_rows_of_padding_give_no_warning(llama):
+    padded = "attention_mask=(torch.arange(16) > 4).expand(4, 16), labels=batch.where(torch.arange(16) > 5, -100)"
+    assert_agree(llama(EAGER, ("labels=batch", padded)), llama(SDPA, ("labels=batch", padded)), 3)

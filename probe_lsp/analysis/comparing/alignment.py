@@ -88,12 +88,23 @@ class Alignment:
         for ours, theirs in sorted(self.theirs.items()):
             given = self.reference.inputs[theirs], self.target.inputs[ours]
             for one, other in zip(*given, strict=True) if len(given[0]) == len(given[1]) else ():
-                if not self.target.is_call(other) and self.reference.ops[one] == self.target.ops[other]:
+                is_alike = not self.target.is_call(other) and self.reference.ops[one] == self.target.ops[other]
+                if is_alike or self._is_dumped_input(one, other, ours):
                     self._pair(one, other)
         left = [[n for n in self._unpaired(side) if not side.is_call(n)] for side in (self.reference, self.target)]
         self._match_among(
             lambda side, paths, n: (side.ops[n], side.nodes[n].shape, paths[n] * (side.ops[n] == PARAMETER)), *left
         )
+
+    def _is_dumped_input(self, one: int, other: int, user: int) -> bool:
+        """What a dump has only as an input is a weight or a call's result in a trace."""
+        theirs, ours = self.reference, self.target
+        if theirs.is_imported == ours.is_imported or theirs.nodes[one].shape != ours.nodes[other].shape:
+            return False
+        sides = [(theirs, one, self.theirs[user]), (ours, other, user)]
+        (dump, dumped, call), (trace, traced, own) = sides if theirs.is_imported else sides[::-1]
+        is_inner = trace.is_call(traced) and trace.modules[traced] == trace.modules[own]
+        return not dump.is_call(dumped) and not (is_inner and dump.ops[call].startswith(OPAQUE))
 
     def _pair_by_shape(self, theirs: list[int], ours: list[int]) -> None:
         if not self.theirs.keys() >= set(ours):

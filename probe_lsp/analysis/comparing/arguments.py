@@ -12,12 +12,19 @@ if TYPE_CHECKING:
     from probe_lsp.analysis.comparing.forward import Forward, Verdict
 
 
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+
+
 def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
     """Such as "1e-05 where the reference has 1e-06"; empty if there is no such difference, or rounding explains it."""
     alignment, their_node = forward.alignment, forward.alignment.theirs[node]
     theirs, ours = alignment.reference, alignment.target
     one, other = theirs.nodes[their_node], ours.nodes[node]
-    if theirs.is_imported != ours.is_imported or one.op != other.op:
+    # A dump has all of a call's numbers, and a trace only those that it computes with.
+    is_alike = one.op == other.op and theirs.is_imported == ours.is_imported
+    if not is_alike and not (
+        theirs.is_imported != ours.is_imported and theirs.ops[their_node] == ours.ops[node] in _ARITHMETIC
+    ):
         return ""
     is_small = verdict.error <= verdict.allowed
     # A number may follow from the dtype, as `finfo.eps` does, or make up for a call that only one side has.

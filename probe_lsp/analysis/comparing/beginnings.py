@@ -16,6 +16,7 @@ from probe_lsp.trace.sketches import InitialTensor, Setup
 
 # These choose a kernel, and not what it computes.
 _ROUTES = ("foreach", "fused", "capturable", "differentiable")
+_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 _RANDOM = "random."
 
 
@@ -42,6 +43,12 @@ class Beginnings:
         dtypes.update(each for setup in setups for each in setup.settings.get("autocast", "").split(", "))
         return max(self.product_roundoff, *map(roundoff, dtypes), 0.0)
 
+    @property
+    def _is_resumed(self) -> bool:
+        """Then one run's beginning is the other's middle, and only what training leaves alone can be compared."""
+        firsts = self._reference.first_training_step, self._target.first_training_step
+        return None not in firsts and firsts[0] != firsts[1]
+
     def new_findings(self, teller: Teller) -> Iterator[Finding]:
         """About what both processes have come to use since the last call."""
         if not self._has_told_settings:
@@ -61,6 +68,7 @@ class Beginnings:
     def _of_the_process(self, teller: Teller) -> Iterator[Finding]:
         before, after = _settings(self._reference), _settings(self._target)
         changed = [name for name in after if before.get(name, after[name]) != after[name]]
+        changed = [name for name in changed if not (self._is_resumed and name.startswith(_RANDOM))]
         if plain := [
             f"{name} is {after[name]}, and {before[name]} in the reference" for name in changed if _RANDOM not in name
         ]:
@@ -85,6 +93,8 @@ class Beginnings:
         return replace(finding, notes=[*finding.notes, note])
 
     def _of_a_model(self, theirs: Setup, ours: Setup, teller: Teller) -> Iterator[Finding]:
+        if self._is_resumed:
+            return
         self.has_weights = True
         if theirs.settings != ours.settings:
             mode = "training" if ours.settings.get("training") == "True" else "evaluation"
@@ -121,6 +131,7 @@ class Beginnings:
     def _of_an_optimizer(self, theirs: Setup, ours: Setup, teller: Teller) -> Iterator[Finding]:
         before, after = theirs.settings, ours.settings
         changed = [name for name in after if before.get(name, after[name]) != after[name]]
+        changed = [name for name in changed if not (self._is_resumed and name.startswith(_SCHEDULED))]
         # A scheduler's rate says more as the rate that it was given.
         changed.sort(key=lambda name: (name.startswith(_ROUTES), not name.startswith("initial_lr")))
         told = [f"{name} is {after[name]}, and {before[name]} in the reference" for name in changed]

@@ -98,6 +98,19 @@ def first_bits_finding(forward: Forward, node: int, teller: Teller) -> Finding:
     )
 
 
+def padding_finding(forward: Forward, node: int, teller: Teller) -> Finding:
+    what = "the two kinds of attention differ only where that reaches no gradient, as in rows that are all padding"
+    attention = [
+        each
+        for each in (*forward.alignment.upstream(node).target, node)
+        if forward.alignment.target.ops[each] == "attention"
+    ]
+    site, module = forward.target.site((attention or [node])[0]), forward.target.nodes[node].module or None
+    return teller.tell(
+        "compare-rounding", site, what, "nothing, unless you use those rows", severity="info", module=module
+    )
+
+
 def _differs(before: Seen, after: Seen, error: float) -> str:
     if before.shape != after.shape:
         return f"has the shape {list(after.shape)}, and the reference's {list(before.shape)}"
@@ -109,7 +122,7 @@ def _differs(before: Seen, after: Seen, error: float) -> str:
 def _what(forward: Forward, node: int, culprit: Culprit, differs: str) -> str:
     verdict, upstream = forward.verdicts[node], forward.alignment.upstream(node)
     theirs = forward.alignment.reference
-    replaced = [theirs.ops[each] for each in _changing(forward.reference, theirs, upstream.reference)]
+    replaced = [theirs.ops[each] for each in _joining(theirs, _changing(forward.reference, theirs, upstream.reference))]
     their_op = theirs.ops[forward.alignment.theirs[node]]
     if verdict.arguments:
         return f"{culprit.op} was given {verdict.arguments}, and its result {differs}"
@@ -151,13 +164,16 @@ def _culprit(forward: Forward, node: int, teller: Teller) -> Culprit:
         (forward.target, alignment.target, ours),
         (forward.reference, alignment.reference, theirs),
     ):
-        # Where the extra calls meet the flow that both runs have, and not where a constant for them is made.
-        joining = [each for each in own if outline.is_learnt[each]] or own
-        if joining:
+        if joining := _joining(outline, own):
             lines = {place and (place.file, place.line) for place in (place_of(taken.site(each)) for each in joining)}
             drawing = [each for each in joining if draws_at_random(outline.ops[each])]
             return Culprit(taken, outline, (drawing or joining)[0], False, len(lines) == 1)
     return _unseen_reordering(forward, node) or pair
+
+
+def _joining(outline: Outline, calls: list[int]) -> list[int]:
+    """Where extra calls meet the flow that both runs have, and not where a constant for them is made."""
+    return [each for each in calls if outline.is_learnt[each]] or calls
 
 
 def _unseen_reordering(forward: Forward, node: int) -> Culprit | None:

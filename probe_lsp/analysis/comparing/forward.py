@@ -26,9 +26,11 @@ LARGEST_EXPLAINED = 0.25
 FLOOR, FLOOR_AFTER_ROUNDING, FLOOR_IF_EDITED = 1e-4, 1e-3, 256 * FLOAT32
 # Spots may miss an error that sits in a few elements, so part of the inputs' is always assumed to be left.
 MEMORY = 0.7
+# Below this, no bfloat16 is involved.
+FINE_ALLOWANCE = 0.01
 # An error that comes from a difference must not pass for rounding, or it would excuse all that follows.
 SHARE_THAT_TINGES = 0.25
-_PRODUCTS = ("linear", "matmul", "einsum", "attention", "conv", "bilinear", "lstm", "gru", "rnn", "multi_head")
+_PRODUCTS = ("linear", "matmul", "einsum", "attention", "bilinear", "lstm", "gru", "rnn", "multi_head")
 _SUMS = ("add", "sub", "sum", "mean")
 _BLIND_TO_A_SHIFT = ("softmax", "log_softmax", "cross_entropy", "layer_norm", "batch_norm", "group_norm")
 _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "floor_divide", "remainder", "fmod", "frac", "bernoulli")
@@ -84,9 +86,10 @@ class Forward:
     def __init__(self, reference: Taken, target: Taken, alignment: Alignment, conditions: Conditions) -> None:
         self.reference, self.target, self.alignment, self._conditions = reference, target, alignment, conditions
         self._theirs, self._ours = alignment.reference, alignment.target
+        self.has_a_dump = self._theirs.is_imported or self._ours.is_imported
         # By the target's node.
         self.verdicts: dict[int, Verdict] = {}
-        self._ambient = conditions.carried
+        self._ambient, self._matmul_roundoff = conditions.carried, conditions.product_roundoff
         for node in sorted(alignment.theirs):
             self.verdicts[node] = self._judge(node, alignment.theirs[node])
 
@@ -104,7 +107,7 @@ class Forward:
         ours, theirs = self._ours, self._theirs
         found = {*ours.outputs, *ours.losses, *map(self.alignment.ours.get, (*theirs.outputs, *theirs.losses))}
         results = {node for node in self.verdicts if node in found}
-        if not results or ours.is_imported or theirs.is_imported:
+        if not results or self.has_a_dump:
             calls = [node for node in self.verdicts if ours.is_call(node) and roundoff(ours.nodes[node].dtype)]
             results.update(calls[-1:], [node for node in calls if ours.nodes[node].shape][-1:])
         return results
@@ -168,18 +171,20 @@ class Forward:
         upstream, op = self.alignment.upstream(node), self._ours.ops[node]
         inputs = [self.verdicts[each] for each in upstream.pairs if each in self.verdicts]
         given = max([each.left for each in inputs], default=0.0)
-        if op == PARAMETER:
-            given = self._conditions.carried
+        is_weight = PARAMETER in (op, self._theirs.ops[theirs])
+        if is_weight:
+            inputs, given = [], self._conditions.carried
         elif op == DATA and roundoff(self._ours.nodes[node].dtype):
             given = max(given, self._ambient)
         elif upstream.reference or upstream.target or op.startswith(OPAQUE):
             given = max(given, self._unseen_error(node, upstream))
         if not self._ours.is_call(node) and self._conditions.differing_weights and self.is_known_weight(node):
             return Verdict(error, 0.0, given, given, differs=True)
+        if error < FLOOR_IF_EDITED and op in ("linear", f"{OPAQUE}Linear") and self.has_a_dump:
+            # A dump does not say whether it was made with TF32, but this shows that it was not.
+            self._matmul_roundoff = FLOAT32
         if error == 0:
-            return Verdict(
-                0.0, 0.0, given, given if op == PARAMETER or not roundoff(self._ours.nodes[node].dtype) else 0.0
-            )
+            return Verdict(0.0, 0.0, given, given if is_weight or not roundoff(self._ours.nodes[node].dtype) else 0.0)
         unit = self._roundoff(node, theirs, upstream)
         verdict = Verdict(error, self._allowance(node, theirs, upstream, given, unit), given, given, exact=exact)
         follows = not all(each.is_explained for each in inputs)
@@ -191,7 +196,7 @@ class Forward:
             if not given and self.is_edited(node):
                 verdict.allowed = min(verdict.allowed, max(FLOOR_IF_EDITED, ROUNDINGS * unit))
         verdict.differs = error > verdict.allowed or bool(verdict.arguments)
-        if op == PARAMETER and (given or self._conditions.weights_agree) and verdict.differs:
+        if is_weight and (given or self._conditions.weights_agree) and verdict.differs:
             # Drift, or else another weight in this place, for which the call that takes it is to blame.
             verdict.differs, verdict.left = False, min(error, 1.0) if given else 0.0
         elif verdict.differs:
@@ -241,10 +246,12 @@ class Forward:
             for each in (*own, last):
                 op = side.ops[each]
                 unit = max(unit, *(roundoff(side.nodes[n].dtype) for n in (each, *side.inputs[each])))
-                if op.startswith(OPAQUE) or (side.is_imported and op == DATA and side.inputs[each]):
+                if op.startswith(OPAQUE) and not side.is_imported:
                     unit = max(unit, self._conditions.hidden_roundoff)
-                elif op.startswith(_PRODUCTS):
+                elif "conv" in op.lower():
                     unit = max(unit, self._conditions.product_roundoff)
+                elif op.startswith((*_PRODUCTS, OPAQUE)):
+                    unit = max(unit, self._matmul_roundoff)
         return unit
 
     def _allowance(self, node: int, theirs: int, upstream: Upstream, given: float, unit: float) -> float:
@@ -254,7 +261,10 @@ class Forward:
         if not roundoff(one.dtype) and not roundoff(other.dtype):
             return 0.0
         calls = 1 + max(len(upstream.reference), len(upstream.target))
-        if op.startswith(OPAQUE) or self._theirs.ops[theirs].startswith(OPAQUE):
+        if any(
+            side.ops[n].startswith(OPAQUE) and not side.is_imported
+            for side, n in ((self._ours, node), (self._theirs, theirs))
+        ):
             calls = max(calls, CALLS_IN_A_WHOLE)
         gain = GAIN if one.spots and other.spots else GAIN_WITHOUT_SPOTS
         floor = min(max(FLOOR, 1000 * given), FLOOR_AFTER_ROUNDING)
@@ -292,6 +302,14 @@ class Forward:
         is_rewritten = self.is_edited(origin) or upstream.is_rewired or bool(self.alignment.calls_between(origin))
         is_clear = not verdict.given or (is_rewritten and verdict.error > 2 * verdict.allowed)
         if is_clear and any(self._dilutes(node, spread) for node in edge):
+            return True
+        # A later call may be allowed more than the origin was, without having undone anything.
+        least = max(verdict.error / 4, 2 * verdict.allowed)
+        if (
+            not verdict.given
+            and verdict.allowed < FINE_ALLOWANCE
+            and any(self.verdicts[node].error > least for node in edge)
+        ):
             return True
         is_changed = verdict.arguments or (is_clear and (is_rewritten or not self._ours.is_learnt[origin]))
         later = (spread | edge) - {origin}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 from probe_lsp.analysis.comparing.names import bare
@@ -107,7 +108,7 @@ class Outline:
         return found
 
     def _bridge_omitted_calls(self, taken: Taken) -> None:
-        """A dump leaves out views and casts, so their results look like data from elsewhere."""
+        """A dump lacks views and casts, whose results then look like data, and what a module does between its parts."""
         by_range: dict[tuple[float, float], int] = {}
         last = None
         for node, seen in enumerate(taken.values):
@@ -115,6 +116,15 @@ class Outline:
                 self.inputs[node] = [by_range.get(seen.stats[:2], last)]
             elif self.is_call(node):
                 last = by_range[seen.stats[:2]] = node
+                if self.ops[node].startswith(OPAQUE):
+                    self.inputs[node] = [*self.inputs[node], *self._parts_of(node)]
+
+    def _parts_of(self, node: int) -> Iterator[int]:
+        module = self.modules[node]
+        for each in filter(self.is_call, reversed(range(node))):
+            if self.modules[each] == module or not self.modules[each].startswith(f"{module}." if module else ""):
+                return
+            yield each
 
     def _loss_scaling(self, taken: Taken) -> set[int]:
         """A gradient scaler's factor and its products, which differ between runs by design."""

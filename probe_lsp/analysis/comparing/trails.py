@@ -63,6 +63,7 @@ class Trail:
         self.signatures: dict[tuple[int, str], list[Call]] = {}
         # A model that is part of no other goes by its class's name.
         self.roots: set[str] = set()
+        self.first_training_step: int | None = None
         self._graph: Graph | None = None
         self._deep: tuple[Graph, Deep] | None = None
 
@@ -81,6 +82,8 @@ class Trail:
         """The steps that this record completes."""
         match record:
             case Step():
+                if record.training and self.first_training_step is None:
+                    self.first_training_step = record.number
                 if self._deep and self._deep[1].step != record.number:
                     yield from self.flush()
                 deep, self._deep = self._deep, None
