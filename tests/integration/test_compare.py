@@ -101,6 +101,11 @@ def test_rounding_that_grows_over_many_steps_is_no_warning(scripts):
     assert warnings_between(recorded(scripts, SMALL, LONG, fast), recorded(scripts, SMALL, LONG, fast, BF16)) == []
 
 
+def test_a_call_that_takes_and_gives_float32_may_round_to_bfloat16_inside(scripts):
+    cell = [("nn.LayerNorm(16)", "nn.GRUCell(16, 16)"), ("self.norm(x)", "self.norm(x.float(), x.float())")]
+    assert_agree(recorded(scripts, SMALL, *cell), recorded(scripts, SMALL, *cell, BF16), 3)
+
+
 def test_a_router_that_rounding_tips_is_a_note(scripts):
     routed = ("h = F.dropout(h, 0.1)", "h = h * torch.linspace(-9, 9, 32)[(h / h.detach() + h / 1e3).argmax(1), None]")
     comparison = compare_runs(recorded(scripts, SMALL, routed), recorded(scripts, SMALL, routed, BF16))

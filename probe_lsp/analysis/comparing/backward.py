@@ -47,14 +47,14 @@ def _has_a_dump(reference: Taken, target: Taken) -> bool:
 
 
 class Backward:
-    def __init__(self, forward: Forward, is_exact: bool, unit: float) -> None:
-        """`is_exact` says that all was the same bit for bit so far, and `unit` is the step's coarsest roundoff."""
+    def __init__(self, forward: Forward, is_exact: bool) -> None:
+        """`is_exact` says that all was the same bit for bit so far."""
         self._forward, self._alignment, self._is_exact = forward, forward.alignment, is_exact
         self._reference, self._target = forward.reference, forward.target
         is_same_program = len(self._alignment.theirs) == len(self._target.nodes) == len(self._reference.nodes)
-        self.allowed = max(FLOOR_AFTER_ROUNDING, GAIN * unit) if is_exact else ALLOWED_AFTER_ROUNDING
+        self.allowed = max(FLOOR_AFTER_ROUNDING, GAIN * forward.coarsest) if is_exact else ALLOWED_AFTER_ROUNDING
         if is_exact and is_same_program and not _has_a_dump(self._reference, self._target):
-            self.allowed = max(FLOOR, ROUNDINGS * unit)
+            self.allowed = max(FLOOR, ROUNDINGS * forward.coarsest)
         self.allowed = max(self.allowed, ROUNDINGS * forward.worst)
 
     def error(self, node: int) -> float:

@@ -41,6 +41,7 @@ class Beginnings:
         setups = (*self._reference.setups, *self._target.setups)
         dtypes = {tensor.dtype for setup in setups for tensor in setup.tensors}
         dtypes.update(each for setup in setups for each in setup.settings.get("autocast", "").split(", "))
+        dtypes |= self._reference.autocasts | self._target.autocasts
         return max(self.product_roundoff, *map(roundoff, dtypes), 0.0)
 
     @property

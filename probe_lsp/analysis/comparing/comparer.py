@@ -10,7 +10,7 @@ from probe_lsp.analysis.comparing.alignment import Alignment
 from probe_lsp.analysis.comparing.backward import Backward, differing_gradients
 from probe_lsp.analysis.comparing.beginnings import Beginnings
 from probe_lsp.analysis.comparing.blame import finding_at, first_bits_finding, padding_finding
-from probe_lsp.analysis.comparing.distance import FLOAT32, relative, roundoff
+from probe_lsp.analysis.comparing.distance import FLOAT32, relative
 from probe_lsp.analysis.comparing.forward import (
     FLOOR,
     FLOOR_AFTER_ROUNDING,
@@ -186,10 +186,7 @@ class Comparer:
         norms = in_both(reference.gradient_norms, target.gradient_norms).values()
         has_same_gradients, allowed = not any(relative(*pair) for pair in norms), FLOOR_AFTER_ROUNDING
         if not (has_same_gradients and step.is_identical):
-            dtypes = {node.dtype for node in (*reference.nodes, *target.nodes)}
-            backward = Backward(
-                step.forward, self.is_exact, max(step.conditions.hidden_roundoff, *map(roundoff, dtypes))
-            )
+            backward = Backward(step.forward, self.is_exact)
             if not self._has_padding and (finding := backward.finding(teller)):
                 return [finding]
             allowed = max(allowed, backward.allowed)

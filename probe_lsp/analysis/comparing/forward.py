@@ -30,7 +30,9 @@ MEMORY = 0.7
 FINE_ALLOWANCE = 0.01
 # An error that comes from a difference must not pass for rounding, or it would excuse all that follows.
 SHARE_THAT_TINGES = 0.25
-_PRODUCTS = ("linear", "matmul", "einsum", "attention", "bilinear", "lstm", "gru", "rnn", "multi_head")
+_PRODUCTS = ("linear", "matmul", "einsum", "tensordot", "addmv", "addbmm")
+# Under autocast these may take and give float32, and round to less inside.
+_COMPOSITES = ("lstm", "gru", "rnn", "bilinear", "attention", "cdist", "matrix_", "multi_dot")
 _SUMS = ("add", "sub", "sum", "mean")
 _BLIND_TO_A_SHIFT = ("softmax", "log_softmax", "cross_entropy", "layer_norm", "batch_norm", "group_norm")
 _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "floor_divide", "remainder", "fmod", "frac", "bernoulli")
@@ -92,6 +94,12 @@ class Forward:
         self._ambient, self._matmul_roundoff = conditions.carried, conditions.product_roundoff
         for node in sorted(alignment.theirs):
             self.verdicts[node] = self._judge(node, alignment.theirs[node])
+
+    @cached_property
+    def coarsest(self) -> float:
+        """The roundoff of the coarsest dtype in the step."""
+        dtypes = {node.dtype for node in (*self._theirs.nodes, *self._ours.nodes)}
+        return max(self._conditions.hidden_roundoff, *map(roundoff, dtypes))
 
     @cached_property
     def worst(self) -> float:
@@ -246,8 +254,8 @@ class Forward:
             for each in (*own, last):
                 op = side.ops[each]
                 unit = max(unit, *(roundoff(side.nodes[n].dtype) for n in (each, *side.inputs[each])))
-                if op.startswith(OPAQUE) and not side.is_imported:
-                    unit = max(unit, self._conditions.hidden_roundoff)
+                if op.startswith(_COMPOSITES) or (op.startswith(OPAQUE) and not side.is_imported):
+                    unit = max(unit, self.coarsest)
                 elif "conv" in op.lower():
                     unit = max(unit, self._conditions.product_roundoff)
                 elif op.startswith((*_PRODUCTS, OPAQUE)):

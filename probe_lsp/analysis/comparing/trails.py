@@ -63,6 +63,7 @@ class Trail:
         self.signatures: dict[tuple[int, str], list[Call]] = {}
         # A model that is part of no other goes by its class's name.
         self.roots: set[str] = set()
+        self.autocasts: set[str] = set()
         self.first_training_step: int | None = None
         self._graph: Graph | None = None
         self._deep: tuple[Graph, Deep] | None = None
@@ -97,6 +98,7 @@ class Trail:
                 self.sites[record.id] = record
             case Signature():
                 self.signatures.setdefault((record.site, record.op), []).append(record.call)
+                self.autocasts.add(str(record.call.autocast).removeprefix("torch."))
             case Parameters():
                 self.parameters[record.id] = record.names
             case Weights():
