@@ -38,6 +38,11 @@ def fixed(scripts, source):
         ("float16", "y = zeros / (zeros.abs() + 1e-8)", "y = zeros / (zeros.abs() + 1e-4)"),
         ("float16", "n = zeros.abs() + 1e-9\ny = zeros / n", "n = zeros.abs() + 1e-4\ny = zeros / n"),
         ("float16", "y = F.normalize(zeros, dim=(0),)", "y = F.normalize(zeros, dim=(0),eps=1e-4)"),
+        ("float32", "p = 0.5\ny = x ** p", "y = x.clamp_min(1e-8) ** p"),
+        ("float32", "n = 2\ny = n / x", "y = n / x.clamp_min(1e-8)"),
+        ("float16", "lr = 1e-8\nEPS = 1e-8\ny = zeros / (zeros.abs() + EPS)", "lr = 1e-8\nEPS = 1e-4"),
+        ("float16", "def f(v, eps=1e-8): return v / (v.abs() + eps)\ny = f(zeros)", "eps=1e-4"),
+        ("float16", "a, b = x.sum() * 200, x * 300\ny = a * b", "y = a * b.float()"),
         ("float16", "y = (x * 12).exp()", "y = (x * 12).float().exp()"),
         ("float16", "y = (x * 300) ** 2", "y = (x * 300).float() ** 2"),
         (
@@ -62,17 +67,45 @@ def test_an_optimizers_eps_is_raised_where_it_is_made(scripts):
     assert scripts.watched(path).scope["w"].isfinite().all()
 
 
+AUTOCAST = "q = x * 300\nwith torch.autocast('cpu', torch.float16):\n    "
+
+
 @pytest.mark.parametrize(
-    "code",
+    ("dtype", "code"),
     [
-        "y = x / (x - 0.5)",
-        "y = x / 0",
-        "y = x.masked_fill(x > -1, -math.inf).softmax(-1)",
-        "log = lambda v: torch.distributions.Normal(v, v, validate_args=False).entropy()\ny = log(x)",
+        ("float32", "y = x / (x - 0.5)"),
+        ("float32", "y = x / 0"),
+        ("float32", "y = x.masked_fill(x > -1, -math.inf).softmax(-1)"),
+        ("float32", "log = lambda v: torch.distributions.Normal(v, v, validate_args=False).entropy()\ny = log(x)"),
+        ("float32", "import torch as th\ny = th.log(x)"),
+        ("float32", "y = torch.div(x + 1, other=zeros)"),
+        ("float32", "y = x * 1; y.log_()"),
+        ("float32", "y = (x - 0.5) ** -2"),
+        ("float32", "base = -2.0\ny = base ** (x - 1)"),
+        ("float32", "base = 0.0\ny = base ** (x - 1)"),
+        ("float32", "y = torch.lgamma(x - 1)"),
+        ("float32", "y = x * (ones - 2).sqrt()"),
+        ("float16", "y = x * 12; y.exp_()"),
+        ("float16", "scale = 300\ny = torch.mul(scale, x * 300)"),
+        ("float16", "tiny = float('1e-12')\ny = F.normalize(zeros, 2, 0, tiny)"),
+        ("float32", AUTOCAST + "y = (q @ q.mT) @ x.half()"),
+        ("float32", AUTOCAST + "b = None\n    y = F.linear(q, q, b)"),
+        ("float32", AUTOCAST + "y = F.linear(q, q, bias=x[0].half())"),
+        ("float32", AUTOCAST + "formula = 'ij,kj'\n    y = torch.einsum(formula, q, q)"),
     ],
 )
-def test_no_fix_is_offered_that_would_be_wrong(code, scripts):
-    assert fixed(scripts, SCRIPT.format(dtype="float32", code=code))[1] == []
+def test_no_fix_is_offered_that_would_be_wrong(dtype, code, scripts):
+    assert fixed(scripts, SCRIPT.format(dtype=dtype, code=code))[1] == []
+
+
+def test_a_number_that_only_has_the_size_of_the_eps_is_left(scripts):
+    code = "lr = 1e-8\ntiny = float('1e-8')\ny = zeros / (zeros.abs() + tiny)"
+    assert all("lr = 1e-8" in text for text in fixed(scripts, SCRIPT.format(dtype="float16", code=code))[1])
+
+
+def test_an_eps_that_may_be_given_already_is_not_given_twice(scripts):
+    code = "optimizer = torch.optim.Adam([w], **{'eps': 1e-8})\ny = zeros"
+    assert fixed(scripts, SCRIPT.format(dtype="float16", code=code) + "optimizer.step()")[1] == []
 
 
 @pytest.mark.parametrize(
