@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import bisect
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from probe_lsp.trace.records import Location
 
-# Comparing is quadratic at worst. Past this many items on a side, only what is common at both ends is matched.
-MOST_COMPARED = 4000
+# Comparing is quadratic at worst. A text with more items than this is first cut at those that it has only once.
+MOST_COMPARED = 500
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|\S""")
 
 
@@ -65,7 +67,7 @@ class Edits:
 
     @cached_property
     def _kept_lines(self) -> dict[int, int]:
-        return _match(self._old, self._new)
+        return _match([line.strip() for line in self._old], [line.strip() for line in self._new])
 
     @cached_property
     def _anchors(self) -> list[int]:
@@ -78,8 +80,12 @@ class Edits:
             return _whole_line(self._new, start.line)
         shift = self._kept_lines.get(start.line, -1) - start.line
         if all(self._kept_lines.get(line) == line + shift for line in range(start.line, end.line + 1)):
-            return Followed(Span(*(Point(line + shift, column) for line, column in span)), True)
+            return Followed(Span(self._shifted(start), self._shifted(end)), True)
         return self._follow_tokens(span)
+
+    def _shifted(self, point: Point) -> Point:
+        line = self._kept_lines[point.line]
+        return Point(line, max(0, point.column + _indent(self._new[line]) - _indent(self._old[point.line])))
 
     def _follow_tokens(self, span: Span) -> Followed:
         anchors, kept = self._anchors, self._kept_lines
@@ -91,7 +97,7 @@ class Edits:
             old, new = _tokens(self._old, range(first, last)), _tokens(self._new, range(new_first, new_last))
             self._hunks[first, last] = old, new, _match([each.text for each in old], [each.text for each in new])
         old, new, matches = self._hunks[first, last]
-        own = [index for index, token in enumerate(old) if span.start <= token.start < span.end]
+        own = range(*(bisect.bisect_left(old, point, key=lambda token: token.start) for point in span))
         wanted = [old[index].text for index in own]
         found = [matches[index] for index in own if index in matches]
         # A bracket may have been paired with its neighbour, so the whole is looked for around any part of it.
@@ -138,12 +144,28 @@ def follow_line(location: Location, lines: Sequence[str]) -> Followed:
 def _whole_line(lines: Sequence[str], number: int) -> Followed:
     number = max(0, min(number, len(lines) - 1))
     line = lines[number] if lines else ""
-    return Followed(Span(Point(number, len(line) - len(line.lstrip())), Point(number, len(line))), False)
+    return Followed(Span(Point(number, _indent(line)), Point(number, len(line))), False)
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _span_if_equal(tokens: list[_Token], start: int, wanted: list[str]) -> Span | None:
-    run = tokens[start : start + len(wanted)] if start >= 0 else []
-    return Span(run[0].start, run[-1].end) if [each.text for each in run] == wanted else None
+    end = start + len(wanted)
+    if start < 0 or [each.text for each in tokens[start:end]] != wanted:
+        return None
+    # `a / b` is no longer there in `a / b.clamp_min(eps)`, as `f(b)` is in `f(b).sum()`.
+    for after in tokens[end : end + 1]:
+        is_continued = after.text == "." or (after.text in "([" and after.start == tokens[end - 1].end)
+        if is_continued and _has_an_outer_operator(wanted):
+            return None
+    return Span(tokens[start].start, tokens[end - 1].end)
+
+
+def _has_an_outer_operator(tokens: list[str]) -> bool:
+    depths = accumulate((each in "([{") - (each in ")]}") for each in tokens)
+    return any(each in "+-*/%@" and not depth for each, depth in zip(tokens, depths, strict=True))
 
 
 def _is_alike(one: str, other: str) -> bool:
@@ -165,13 +187,39 @@ def _tokens(lines: Sequence[str], numbers: Iterable[int]) -> list[_Token]:
 
 def _match(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     """For each item that was kept, its new index."""
+    if max(len(old), len(new)) <= MOST_COMPARED:
+        return _match_stretch(old, new)
+    kept = dict(_landmarks(old, new))
+    for (a, b), (next_a, next_b) in pairwise([(-1, -1), *kept.items(), (len(old), len(new))]):
+        if next_a > a + 1 and next_b > b + 1:
+            stretch = _match_stretch(old[a + 1 : next_a], new[b + 1 : next_b])
+            kept |= {a + 1 + before: b + 1 + now for before, now in stretch.items()}
+    return kept
+
+
+def _landmarks(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
+    """The most items that each side has once and that have kept their order, by their two indexes."""
+    in_old, in_new, places = Counter(old), Counter(new), {item: index for index, item in enumerate(new)}
+    # For each length, the chain of that length that ends earliest: its last pair, and the rest of it.
+    chains: list[Any] = []
+    for index, item in enumerate(old):
+        if in_old[item] == in_new[item] == 1:
+            length = bisect.bisect_left(chains, places[item], key=lambda chain: chain[1])
+            chains[length : length + 1] = [(index, places[item], chains[length - 1] if length else None)]
+    pairs, chain = [], chains[-1] if chains else None
+    while chain:
+        pairs.append(chain[:2])
+        chain = chain[2]
+    return pairs[::-1]
+
+
+def _match_stretch(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     shorter = min(len(old), len(new))
     head = next((index for index in range(shorter) if old[index] != new[index]), shorter)
     tail = next((index for index in range(shorter - head) if old[-1 - index] != new[-1 - index]), shorter - head)
     blocks = [(0, 0, head), (len(old) - tail, len(new) - tail, tail)]
     old_middle, new_middle = old[head : len(old) - tail], new[head : len(new) - tail]
-    longest = max(len(old_middle), len(new_middle))
-    matcher = SequenceMatcher(None, old_middle, new_middle, autojunk=longest > MOST_COMPARED // 8)
-    if longest <= MOST_COMPARED:
+    if 0 < len(old_middle) * len(new_middle) <= 4 * MOST_COMPARED**2:
+        matcher = SequenceMatcher(None, old_middle, new_middle, autojunk=len(new_middle) > MOST_COMPARED)
         blocks += [(head + a, head + b, size) for a, b, size in matcher.get_matching_blocks()]
     return {a + offset: b + offset for a, b, size in blocks for offset in range(size)}

@@ -80,3 +80,25 @@ def test_it_is_found_whatever_happens_to_the_other_lines(above, below, new_above
 def test_any_span_lands_inside_the_text(old, new, numbers):
     start, end = Edits(old, new).follow(Span(Point(*numbers[:2]), Point(*numbers[2:]))).span
     assert 0 <= start.line <= end.line < max(len(new), 1) and min(start.column, end.column) >= 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_intact"),
+    [
+        ("y = «a / b»", "y = «a / b».clamp_min(1)", False),
+        ("y = «a / b.sum()»", "y = «a / b.sum()»[0]", False),
+        ("y = «a / b»", "y = («a / b»).sum()", True),
+        ("y = «f(a / b)»", "y = «f(a / b)».sum()", True),
+    ],
+)
+def test_what_is_appended_changes_an_operand_but_not_a_call(old, new, is_intact):
+    (old_lines, span), (new_lines, expected) = parse(old), parse(new)
+    assert Edits(old_lines, new_lines).follow(span) == (expected, is_intact)
+
+
+def test_a_long_file_of_like_functions_is_followed_through_new_indents_and_edits_at_both_ends():
+    old = [line for n in range(3000) for line in (f"def f{n}(x):", "    return x.log()", "")]
+    edits = Edits(old, ["import os", *(line.replace("    ", "\t") for line in old), "main()"])
+    for line in range(1, len(old), 3):
+        followed = edits.follow(Span(Point(line, 11), Point(line, 18)))
+        assert followed == ((Point(line + 1, 8), Point(line + 1, 15)), True)
