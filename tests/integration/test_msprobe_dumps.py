@@ -85,3 +85,19 @@ def test_watch_judges_a_dump(dump, shell):
     result = shell("probe", "watch", dump, "--fail-on", "error", "--format", "jsonl")
     events = {event["event"]: event for event in map(json.loads, result.stdout.splitlines())}
     assert (result.returncode, events["finding"]["line"], events["run"]["step"]) == (2, 23, 1)
+
+
+def test_keywords_named_shape_and_dtype_are_not_taken_for_a_tensor(dump):
+    path = dump / "step1" / "proc8557" / "dump.json"
+    content = json.loads(path.read_text())
+    keywords = {"shape": {"type": "torch.Size", "value": [5]}, "dtype": {"type": "torch.dtype", "value": "torch.half"}}
+    next(iter(content["data"].values()))["input_kwargs"] = keywords
+    path.write_text(json.dumps(content))
+    assert found_in(dump) == [LOG]
+
+
+def test_a_dump_that_was_saved_with_sorted_keys_blames_nothing(dump):
+    path = dump / "step1" / "proc8557" / "dump.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    report = Run(dump).report()
+    assert report.findings == [] and "sorted keys" in report.gaps[0]

@@ -71,9 +71,17 @@ def read_step(files: StepFiles) -> DumpedStep:
         if stacks and all(map(str.isdecimal, stacks)):
             stacks = {key: frames for keys, frames in stacks.values() for key in keys}
         entries = [each for key, fields in dump["data"].items() for each in _entries(key, fields, parents)]
+        if _is_out_of_order(entries):
+            raise TraceError(f"{_name(path)} has lost the order of its calls: was it saved with sorted keys?")
         return DumpedStep(str(dump.get("task")), entries, {key: list(map(str, stacks[key] or ())) for key in stacks})
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise TraceError(f"{_name(path)} is not as msprobe writes it ({type(error).__name__}: {error})") from error
+
+
+def _is_out_of_order(entries: list[Entry]) -> bool:
+    places = {entry.key: index for index, entry in enumerate(entries)}
+    backward = [each for each in entries if each.direction == "backward" and each.forward_key in places]
+    return bool(backward) and all(places[each.key] < places[each.forward_key] for each in backward)
 
 
 def _load(path: Path) -> Any:
@@ -125,7 +133,7 @@ def _arguments(value: Any) -> list[Dumped | float]:
         return [each for item in value if item for each in _arguments(item)]
     if not isinstance(value, dict):
         return []
-    if "dtype" in value and "shape" in value:
+    if _is_tensor(value):
         return [_tensor(value)]
     if isinstance(kind := value.get("type"), str):
         return [float(value["value"])] if kind in ("float", "int") else []
@@ -133,11 +141,16 @@ def _arguments(value: Any) -> list[Dumped | float]:
 
 
 def _named(value: Any, name: str) -> Iterator[tuple[str, Dumped]]:
-    if isinstance(value, dict) and "dtype" in value and "shape" in value:
+    if _is_tensor(value):
         yield name, _tensor(value)
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _named(item, f"{name}.{key}")
+
+
+def _is_tensor(value: Any) -> bool:
+    """A call's keywords, or a saved dict's keys, may have these names too."""
+    return isinstance(value, dict) and isinstance(value.get("dtype"), str) and isinstance(value.get("shape"), list)
 
 
 def _tensor(fields: dict[str, Any]) -> Dumped:
