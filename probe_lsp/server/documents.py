@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lsprotocol import types
 from pygls.uris import from_fs_path, to_fs_path
 from pygls.workspace import TextDocument, Workspace
 
+from probe_lsp.analysis.run import Run
 from probe_lsp.source.edits import Point, Span, split_lines
 from probe_lsp.source.files import LEAST_LIKENESS, likeness
 from probe_lsp.source.folders import Folders
@@ -64,14 +65,8 @@ class Documents:
 class EditedProject(Project):
     """Open documents come before the disk, and code that is in no file is looked for in notebook cells."""
 
-    def __init__(
-        self,
-        snapshot_of: Callable[[str], Sequence[str] | None],
-        folders: Folders,
-        mappings: Mapping[str, str],
-        documents: Documents,
-    ) -> None:
-        super().__init__(snapshot_of, folders, mappings)
+    def __init__(self, run: Run, folders: Folders, mappings: Mapping[str, str], documents: Documents) -> None:
+        super().__init__(run.snapshot_of, folders, mappings, run.path)
         self._documents = documents
         # Remembered, so that a finding fades and does not vanish when its cell is rewritten.
         self._cell_of: dict[str, str] = {}

@@ -59,6 +59,8 @@ class Follower:
                 self._rescan()
             if self.shown:
                 self.shown.refresh()
+                if self.shown.is_outdated:
+                    self._on_change(None)
         except (ProbeError, OSError) as error:
             self.shown, self.failure = None, str(error)
         if not self._is_reading:
@@ -74,7 +76,7 @@ class Follower:
         wanted = self.wanted = self.pinned or next(iter(self.runs), None)
         folders = dict.fromkeys([*self.folders.roots, *self._directories], False)
         self._watcher.watch(folders | ({wanted: True} if wanted else {}))
-        if wanted != (self.shown and self.shown.run.path):
+        if wanted != (self.shown and self.shown.run.path) or (self.shown and self.shown.is_outdated):
             self.shown = Shown(wanted, self.folders, self.documents) if wanted else None
             log.info("showing %r", str(wanted))
         if self.shown:

@@ -14,7 +14,6 @@ from probe_lsp.analysis.text import printable
 from probe_lsp.server.diagnostics import diagnostics_by_uri, spots_of
 from probe_lsp.server.follower import Follower
 from probe_lsp.server.views import describe_run
-from probe_lsp.trace.reader import is_damage
 
 SECONDS_BETWEEN_REDRAWS = 0.25
 
@@ -61,7 +60,7 @@ class Publisher:
         history = shown and shown.history
         findings = [(each.id, each.severity) for each in shown.report.findings] if shown else []
         state = shown and shown.run.state
-        in_text = (shown, history and history.revision, findings, state, follower.settings)
+        in_text = (shown, history, history and history.revision, findings, state, follower.settings)
         in_views = (in_text, self._diagnostics, follower.runs, follower.pinned, shown and shown.report.gaps)
         if in_text != self._in_text:
             self._ask_for_new_hints()
@@ -94,7 +93,7 @@ def _complaints(follower: Follower) -> Iterator[tuple[str, str]]:
         return
     if shown.settings_error:
         yield shown.settings_error, shown.settings_error
-    for damage in (*filter(is_damage, shown.report.gaps), *(shown.history.damage if shown.history else ())):
+    for damage in shown.damage():
         yield "unreadable", f"in run {shown.run.path.name}, {damage}"
     for finding in shown.report.findings:
         place = finding.location

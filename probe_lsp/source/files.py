@@ -17,6 +17,7 @@ from probe_lsp.trace.records import LARGEST_SOURCE
 
 # The share of a snapshot's lines that a file must still have to be taken for it.
 LEAST_LIKENESS = 0.5
+LONGEST_PATH = 4096
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -36,8 +37,15 @@ def likeness(snapshot: Sequence[str], lines: Sequence[str]) -> float:
     return len(old & new) / max(len(old), 1)
 
 
-def find_file(recorded: str, snapshot: Sequence[str], folders: Folders, mappings: Mapping[str, str]) -> Path | None:
-    """By the user's mappings, else in place, else by content and the end of the path, for a trace from elsewhere."""
+def find_file(
+    recorded: str, snapshot: Sequence[str], folders: Folders, mappings: Mapping[str, str], run: Path
+) -> Path | None:
+    """By the user's mappings, else in place, else by content and the end of the path, for a trace from elsewhere.
+
+    Of two copies that are as good, it is the one nearer to the run.
+    """
+    if len(recorded) > LONGEST_PATH or "\0" in recorded:
+        return None
     parts = _parts(recorded)
     for prefix in sorted(mappings, key=len, reverse=True):
         if parts[: len(start := _parts(prefix))] == start:
@@ -45,23 +53,30 @@ def find_file(recorded: str, snapshot: Sequence[str], folders: Folders, mappings
     if not parts or recorded.startswith("<"):
         return None
     in_place = Path(recorded) if os.path.isabs(recorded) and os.path.isfile(recorded) else None
-    if in_place and any(in_place.is_relative_to(root) for root in folders.roots):
-        return in_place
+    for root in folders.roots:
+        # The editor may have reached the folder through a link, and knows its files by that name.
+        for name in (root, os.path.realpath(root)):
+            if in_place and in_place.is_relative_to(name):
+                return root / in_place.relative_to(name)
     if installed := [index for index, part in enumerate(parts) if part in _INSTALLED]:
         candidates = [] if in_place else [Path(entry, *parts[installed[-1] + 1 :]) for entry in sys.path]
     else:
         candidates = [root.joinpath(*parts[index:]) for root in folders.roots for index in range(len(parts))]
         candidates += [Path(folder.path, parts[-1]) for folder in folders if parts[-1] in folder.scripts]
+
+    def nearness(path: Path) -> int:
+        return _common_start(run.parts, path.parts)
+
     scores = {
-        path: (lines == snapshot, _common_end(parts, path.parts), alike)
+        path: (lines == snapshot, _common_start(parts[::-1], path.parts[::-1]), alike, nearness(path))
         for path in dict.fromkeys(candidates)
         if (lines := read_lines(path)) and (alike := likeness(snapshot, lines)) >= LEAST_LIKENESS
     }
     return max(scores, key=scores.__getitem__, default=in_place)
 
 
-def _common_end(one: Sequence[str], other: Sequence[str]) -> int:
-    return sum(takewhile(bool, map(operator.eq, reversed(one), reversed(other))))
+def _common_start(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def _parts(path: str) -> list[str]:

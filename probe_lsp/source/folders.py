@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_lsp.trace.layout import is_run_name
-from probe_lsp.trace.msprobe_layout import is_step_name
+from probe_lsp.trace.msprobe_layout import is_dump, is_step_name
 
 MOST_FOLDERS = 2000
 # More than this is a data set.
@@ -50,22 +50,22 @@ class Folders:
             waiting += known[1].children
 
 
-def _is_part_of_a_dump(name: str) -> bool:
-    return is_run_name(name) or is_step_name(name)
-
-
 def _list(path: str) -> Folder:
     with os.scandir(path) as listing:
         entries = list(islice(listing, MOST_ENTRIES))
     names = {entry.name for entry in entries}
+    # A tutorial's chapters are named as a dump's steps are.
+    steps = set(filter(is_step_name, names))
+    is_a_dump = any(is_dump(Path(path, name)) for name in sorted(steps)[:2])
     children = [
         entry.path
         for entry in entries
         if entry.is_dir(follow_symlinks=entry.name == ".probe")
         and entry.name not in _NOT_THE_PROJECTS
-        and not _is_part_of_a_dump(entry.name)
+        and not is_run_name(entry.name)
+        and not (is_a_dump and entry.name in steps)
         and (not entry.name.startswith(".") or "probe" in entry.name)
     ]
     is_searched = len(entries) < MOST_ENTRIES and names.isdisjoint(_ENVIRONMENT_MARKS)
     scripts = frozenset(name for name in names if name.endswith(".py"))
-    return Folder(path, scripts, sorted(children) if is_searched else [], any(map(_is_part_of_a_dump, names)))
+    return Folder(path, scripts, sorted(children) if is_searched else [], bool(steps) or any(map(is_run_name, names)))

@@ -33,9 +33,13 @@ class Project:
     """Reads the files on disk, again whenever they have changed."""
 
     def __init__(
-        self, snapshot_of: Callable[[str], Sequence[str] | None], folders: Folders, mappings: Mapping[str, str]
+        self,
+        snapshot_of: Callable[[str], Sequence[str] | None],
+        folders: Folders,
+        mappings: Mapping[str, str],
+        run: Path = Path(),
     ) -> None:
-        self._snapshot_of, self._folders, self._mappings = snapshot_of, folders, mappings
+        self._snapshot_of, self._folders, self._mappings, self._run = snapshot_of, folders, mappings, run
         self._paths: dict[str, Path | None] = {}
         self._on_disk: dict[Path, tuple[Stamp | None, list[str] | None]] = {}
         self._edits: dict[str, tuple[Sequence[str], Edits]] = {}
@@ -57,7 +61,7 @@ class Project:
 
     def text_for(self, file: str, recorded: Sequence[str]) -> Text | None:
         if file not in self._paths:
-            self._paths[file] = find_file(file, recorded, self._folders, self._mappings)
+            self._paths[file] = find_file(file, recorded, self._folders, self._mappings, self._run)
         path = self._paths[file]
         return self.text_at(path) if path else None
 

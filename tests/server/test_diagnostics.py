@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -5,6 +6,8 @@ import pytest
 from lsp_client import at
 
 from probe_lsp.trace import layout
+from probe_lsp.trace.framing import PREAMBLE, frame
+from probe_lsp.trace.records import End
 
 LINE = 9
 ERROR, HINT = 1, 4
@@ -172,6 +175,19 @@ def test_a_damaged_or_newer_trace_gives_one_message_and_the_server_goes_on(edito
     assert "damaged records" in damaged and "trace format 7" in too_new and "upgrade probe" in too_new
 
 
+def test_a_run_that_is_copied_in_back_to_front_is_read_whole(editor, train):
+    run = train()
+    [process] = layout.processes(run.directory)
+    first, second = (layout.segment_path(process, number) for number in (0, 1))
+    held = first.rename(process / "held")
+    second.write_bytes(PREAMBLE + frame(End(0.0)))
+    client = editor()
+    client.open(run.path)
+    client.until(lambda: client.status)
+    held.rename(first)
+    client.until(lambda: client.hints(run.path) and client.squiggles(run.path))
+
+
 def test_a_file_opened_without_a_folder_finds_the_runs_beside_it(editor, train):
     path, client = train().path, editor(root=None)
     client.open(path)
@@ -187,3 +203,29 @@ def test_a_dump_of_msprobes_is_shown_too(editor, tmp_path):
     [squiggle] = client.until(lambda: client.squiggles(path))
     assert (marked(path.read_text(), squiggle), squiggle["severity"]) == ("gate = torch.log(shifted)", ERROR)
     assert client.until(lambda: client.hints(path))[22].startswith("float32[5, 6] 1.")
+
+    shutil.rmtree(tmp_path / "out" / "dump" / "step0")
+    client.until(lambda: "NaN" in client.hints(path).get(23, ""))
+
+
+def test_the_right_copy_of_a_file_is_marked(editor, train, tmp_path, tmp_path_factory):
+    path, links = train().path, tmp_path_factory.mktemp("links")
+    for name in ("step1", "step2"):
+        (tmp_path / name).mkdir()
+        shutil.copy(path, tmp_path / name)
+    path.write_text(path.read_text() + "# edited\n")
+    (root := links / "project").symlink_to(tmp_path)
+    client = editor(root)
+    client.until(lambda: client.squiggles(root / "train.py"))
+
+    path.unlink()
+    (tmp_path / "dumps").rename(tmp_path / "step2" / ".probe")
+    client.until(lambda: client.squiggles(root / "step2" / "train.py"))
+
+
+def test_a_step_of_a_dump_that_stays_unreadable_gives_one_message(editor, tmp_path):
+    (step := tmp_path / "dump" / "step0" / "rank").mkdir(parents=True)
+    os.mkfifo(step / "dump.json")
+    client = editor()
+    [message] = client.until(lambda: client.messages)
+    assert "step0/rank/dump.json is no file" in message

@@ -21,7 +21,8 @@ def test_hints_and_hover_give_what_each_line_produced(editor, scripts):
     client = editor()
     client.open(run.path)
     hints = client.until(lambda: (hints := client.hints(run.path)) and "15" in hints[4] and hints)
-    assert hints == {4: "float32[2, 2] -5…15", 6: "float16[2, *] -20480…61440 (2 calls)", 7: "float32[] = 40"}
+    # Line 6 is close to overflowing, and beside a finding a hint names its step.
+    assert hints == {4: "float32[2, 2] -5…15", 6: "float16[2, *] -20480…61440 (2 calls) in step 4", 7: "float32[] = 40"}
     assert ("workspace/inlayHint/refresh", None) in client.until(lambda: client.asked)
 
     text = client.hover(run.path, 4, 73)
