@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import math
 import re
 from collections.abc import Iterator
@@ -199,9 +200,37 @@ def _widen(finding: Finding, syntax: Syntax, operation: _Operation) -> Iterator[
             casts = [edit for each in tensors for edit in syntax.call_method(each, "float()")]
             yield Fix("Compute in float32", outside + casts)
     elif not isinstance(node, ast.AugAssign) and (len(tensors) == 1 or name in _MIX_DTYPES):
+        if _reaches_a_layer(syntax, node):
+            return
         # One wide operand promotes the rest, unless it has no dimensions.
         widened = next((each for each, given in zip(tensors, finding.inputs, strict=True) if given.shape), tensors[0])
         yield Fix("Compute in float32", syntax.call_method(widened, "float()"))
+
+
+def _reaches_a_layer(syntax: Syntax, node: ast.expr | ast.stmt) -> bool:
+    """In its own function. A float16 layer or product refuses the float32 that the result would be."""
+    functions = (each for each in syntax.around(syntax.span(node)) if isinstance(each, ast.FunctionDef))
+    scope, names = [syntax.tree, *functions][-1], set[str]()
+
+    def holds_it(part: ast.AST) -> bool:
+        return any(each is node or (isinstance(each, ast.Name) and each.id in names) for each in ast.walk(part))
+
+    for each in sorted((each for each in ast.walk(scope) if isinstance(each, ast.Assign)), key=syntax.span):
+        if holds_it(each.value):
+            names |= set(map(ast.unparse, each.targets))
+    later = (each for each in ast.walk(scope) if isinstance(each, ast.Call | ast.BinOp) and each is not node)
+    return any(_is_a_layer(each) and holds_it(each) for each in later if (each.end_lineno or 0) >= node.lineno)
+
+
+def _is_a_layer(node: ast.Call | ast.BinOp) -> bool:
+    """A product, or a call of anything but torch's functions and a tensor's methods."""
+    operation = _operation(node)
+    if operation and (operation.name in _CAST_BY_AUTOCAST or operation.name.startswith("conv")):
+        return True
+    if not isinstance(node, ast.Call):
+        return False
+    name = ast.unparse(node.func)
+    return name.startswith("self.") or not (isinstance(node.func, ast.Attribute) or hasattr(builtins, name))
 
 
 def _outside_autocast(syntax: Syntax, node: ast.expr | ast.stmt, tensors: list[ast.expr]) -> list[Edit]:

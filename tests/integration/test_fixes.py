@@ -86,6 +86,8 @@ AUTOCAST = "q = x * 300\nwith torch.autocast('cpu', torch.float16):\n    "
         ("float32", "y = torch.lgamma(x - 1)"),
         ("float32", "y = x * (ones - 2).sqrt()"),
         ("float16", "y = x * 12; y.exp_()"),
+        ("float16", "layer = nn.Linear(2, 2).half()\ny = layer((x * 12).exp())"),
+        ("float16", "e = (x * 12).exp()\nshares = e / e.sum()\ny = shares @ x"),
         ("float16", "scale = 300\ny = torch.mul(scale, x * 300)"),
         ("float16", "tiny = float('1e-12')\ny = F.normalize(zeros, 2, 0, tiny)"),
         ("float32", AUTOCAST + "y = (q @ q.mT) @ x.half()"),
