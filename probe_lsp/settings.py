@@ -88,7 +88,8 @@ def _read(file: Path) -> Settings | None:
         return table and _checked(table, file.parent)
     except (msgspec.DecodeError, OptionError, RecursionError) as error:
         if isinstance(error, msgspec.ValidationError | OptionError) or "tool.probe" in text:
-            raise OptionError(f"{file}: {str(error).replace('$.', '')}") from error
+            choices = ": use error, warning or info" if "Invalid enum value" in str(error) else ""
+            raise OptionError(f"{file}: {str(error).replace('$.', '')}{choices}") from error
         return None
 
 

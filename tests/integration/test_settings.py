@@ -76,7 +76,7 @@ def test_run_defaults_come_from_the_nearest_table_and_flags_win(scripts, shell, 
         ('deep = "sometimes"', "deep must be one of auto, always, never"),
         ('replay = "no"', "Expected `bool`, got `str` - at `tool.probe.replay`"),
         ('max-size = "lots"', "'lots' is not a size"),
-        ('severity.nonfinite-input = "fatal"', "'fatal'"),
+        ('severity.nonfinite-input = "fatal"', "use error, warning or info"),
         ("ignore = [", "Invalid value"),
     ],
 )
