@@ -8,18 +8,39 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from probe_lsp.analysis import perturbed
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.analysis.streams import cursor_of
 from probe_lsp.trace.reader import is_damage
-from probe_lsp.trace.records import Deep, Gap, Graph, GraphNode, Location, Model, Parameters, Perturbed, Record, Site
+from probe_lsp.trace.records import (
+    Deep,
+    Gap,
+    Graph,
+    GraphNode,
+    Header,
+    Location,
+    Model,
+    Parameters,
+    Perturbed,
+    Record,
+    Site,
+)
 from probe_lsp.trace.stats import COLUMNS, UNMEASURED, Packed, Stats
 
 MOST_KEPT_STEPS = 48
+# A large graph gets fewer steps.
+MOST_KEPT_BYTES = 16 << 20
+FEWEST_KEPT_STEPS = 3
 _ROWS = {False: struct.Struct(f"<{COLUMNS}f"), True: struct.Struct(f"<{COLUMNS}d")}
+
+
+def op_name(op: str) -> str:
+    return canonical(op.removeprefix(OPAQUE))
 
 
 class Result(NamedTuple):
@@ -31,14 +52,14 @@ class Result(NamedTuple):
 
     @property
     def op(self) -> str:
-        return canonical(self.node.op.removeprefix(OPAQUE))
+        return op_name(self.node.op)
 
 
 class Layout:
     """A graph, and which of its nodes are the results of which expression."""
 
     def __init__(self, graph: Graph, sites: dict[int, Site]) -> None:
-        self.graph, self._sites = graph, sites
+        self.graph, self._sites = _sharing_parts(graph), sites
 
     @cached_property
     def results(self) -> dict[Location, list[int]]:
@@ -127,10 +148,13 @@ class History:
             case Model():
                 self.models.append((record, self._parameters))
                 self.revision += 1
-            case Graph() if not self._layout or record != self._layout.graph:
+            case Header():
+                # An imported dump that was written over starts again, and so do its graphs' ids.
+                self._layout = None
+            case Graph() if not self._layout or record.id != self._layout.graph.id:
                 self._layout = Layout(record, self.sites)
             case Deep() if self._layout and self._layout.graph.id == record.graph:
-                self._keep(Frame(record, self._layout))
+                self._keep(Frame(replace(record, sketch=None), self._layout))
             case Perturbed():
                 self.perturbed = perturbed.latest([*self.perturbed, record])
                 self.revision += 1
@@ -141,11 +165,25 @@ class History:
         newest_was_off_beat = (self._deep_steps - 1) % self._stride
         if newest_was_off_beat and (self.frames[-1].deep.faulty or not frame.deep.faulty):
             self.frames.pop()
-        if len(self.frames) >= MOST_KEPT_STEPS:
+        size = len(frame.deep.values.data) + len(frame.deep.gradients.data)
+        if len(self.frames) >= max(FEWEST_KEPT_STEPS, min(MOST_KEPT_STEPS, MOST_KEPT_BYTES // max(size, 1))):
             self.frames, self._stride = self.frames[::2], self._stride * 2
         self.frames.append(frame)
         self._deep_steps += 1
         self.revision += 1
+
+
+def _sharing_parts(graph: Graph) -> Graph:
+    """As it is decoded each node has names and a shape of its own, which is more than half of its memory."""
+    shared: dict[Any, Any] = {}
+    one = shared.setdefault
+    nodes = [
+        GraphNode(
+            one(n.op, n.op), n.site, one(n.module, n.module), n.inputs, one(n.dtype, n.dtype), one(n.shape, n.shape)
+        )
+        for n in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)
 
 
 def _row(packed: Packed, row: int) -> Stats:

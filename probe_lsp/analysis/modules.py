@@ -40,7 +40,9 @@ class ModuleTree:
         scale = (last_step and last_step.loss_scale) or 1.0
         packed = last_step.gradient_norms if last_step else []
         self._norms = {key: [norm / scale for norm in norms.numbers()] for key, norms in packed}
-        self.roots = [_build(model, parameters, history) for model, parameters in history.models if model.modules]
+        self.roots = [
+            build_modules(model, parameters, history) for model, parameters in history.models if model.modules
+        ]
 
     def __iter__(self) -> Iterator[Module]:
         return (module for root in self.roots for module in root.walk())
@@ -70,7 +72,8 @@ class ModuleTree:
         return [finding for finding in self._findings if finding.module in paths]
 
 
-def _build(model: Model, parameters: Parameters, history: History) -> Module:
+def build_modules(model: Model, parameters: Parameters, history: History) -> Module:
+    """The root of a model that has at least one module."""
     by_path: dict[str, Module] = {}
 
     def owner_of(name: str) -> Module | None:
