@@ -1,0 +1,84 @@
+import math
+
+import numpy as np
+import pytest
+from browsing import stack
+
+from probe_lsp.analysis.browsing import series
+from probe_lsp.analysis.browsing.measures import Statistic
+from probe_lsp.analysis.browsing.opened import Opened
+from probe_lsp.trace import layout
+from probe_lsp.trace.framing import PREAMBLE, frame
+from probe_lsp.trace.reader import read_records
+from probe_lsp.trace.thinning import thin
+
+
+def course_of(run):
+    course = Opened(run.directory).course
+    course.read()
+    return course
+
+
+def test_a_series_stays_small_and_keeps_its_extremes(monkeypatch):
+    monkeypatch.setattr(series, "MOST_CELLS", 400)
+    values = np.random.default_rng(0).random((100_000, 2))
+    values[31_337], values[77_777, 1] = (50, -50), np.inf
+    kept = series.Series()
+    for start in range(0, len(values), 100):
+        kept.add(range(start, start + 100), values[start : start + 100])
+    points = kept.points
+    assert len(points.steps) <= 200 and points.before(99_990).high.tolist() == [values[99_990].tolist()]
+    assert (points.before(31_337).high[0, 0], points.before(31_337).low[0, 1]) == (50, -50)
+    assert points.bad.sum() == 1 and points.before(77_777).bad.tolist() == [[False, True]]
+    assert points.grid(0, 99_999, 10, is_low=False).argmax(axis=0).tolist() == [3, 7]
+
+
+def test_every_deep_step_can_be_reached_even_after_thinning(scripts):
+    run = scripts.watched(stack(steps=52), deep="always")
+    course = course_of(run)
+    block = course.branches.at("blocks.1")
+    for step in range(52):
+        moment = course.moment(step)
+        norm = math.hypot(*(value for name, value in run.scope["norms"][step].items() if name.startswith("blocks.1")))
+        assert moment.deep.step == step and moment.value(Statistic.GRADIENT_NORM, block) == pytest.approx(norm, 1e-4)
+        loss = moment.result(int(moment.placement.output[course.branches.at("Net").index]) + 1).value.max
+        assert loss == pytest.approx(run.scope["losses"][step], 1e-5)
+        assert moment.value(Statistic.UPDATE_RATIO, block) > 0
+    records = thin(list(read_records(course.process)), [])
+    layout.replace_file(layout.segment_path(course.process, 0), PREAMBLE + b"".join(map(frame, records)))
+    assert [course.moment(step).deep.step for step in (3, 5, 11)] == [3, 4, 11]
+
+
+def test_two_models_with_the_same_paths_keep_their_own_calls(scripts):
+    source = """
+        maker, critic = nn.Sequential(nn.Linear(2, 5), nn.Tanh()), nn.Sequential(nn.Linear(5, 3), nn.ReLU())
+        optimizer = torch.optim.SGD([*maker.parameters(), *critic.parameters()], lr=0.1)
+        for step in range(2):
+            optimizer.zero_grad()
+            (critic(maker(torch.randn(4, 2))).sum() - critic(torch.randn(4, 5)).sum()).backward()
+            optimizer.step()
+    """
+    moment = course_of(scripts.watched(source, deep="auto")).moment(1)
+    calls = [
+        [moment.result(int(row)).op for row in moment.placement.roll_up.members(root.children[1])]
+        for root in moment.branches.roots[1:]
+    ]
+    assert calls == [["tanh"], ["relu", "relu"]]
+
+
+def test_gradients_are_shown_without_the_loss_scale(scripts):
+    source = """
+        model, scaler = nn.Sequential(nn.Linear(4, 1, bias=False)), torch.amp.GradScaler("cpu", init_scale=1024.0)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(2):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(1, 4)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    course = course_of(scripts.watched(source, deep="auto"))
+    moment, layer = course.moment(1), course.branches.at("0")
+    call = int(moment.placement.output[layer.index])
+    assert course.gradient_norm.points.high.ravel().tolist() == [2, 2]
+    assert moment.value(Statistic.GRADIENT_NORM, layer) == 2 and moment.result(call).gradient.max == 1
+    assert course.over_steps(Statistic.GRADIENT_PEAK, call, moment).high.ravel().tolist() == [1, 1]

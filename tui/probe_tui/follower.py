@@ -1,0 +1,115 @@
+"""Which run is shown, and keeping up with it between key presses."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from probe_lsp.analysis.browsing.opened import Opened
+from probe_lsp.analysis.streams import find_run, runs_at
+from probe_lsp.errors import ProbeError
+from probe_lsp.trace import layout
+from probe_tui.focus import Focus
+
+SECONDS_IN_A_SLICE = 0.008
+SECONDS_FOR_A_KEY = 0.04
+SECONDS_BETWEEN_UPDATES = 0.4
+SECONDS_BETWEEN_RESCANS = 2.0
+
+
+class Follower:
+    """`place` is a run, or a dump directory whose newest run is shown."""
+
+    def __init__(self, place: Path, reference: Path | None) -> None:
+        self.place, self._reference = place, reference
+        self.focus: Focus | None = None
+        # Why the run cannot be read.
+        self.problem: str | None = None
+        self.is_reading = True
+        self._busy_until = 0.0
+        self._has_news = False
+        self._wake = asyncio.Event()
+        self._look()
+
+    @property
+    def directory(self) -> Path:
+        """Where other runs may lie."""
+        run = self.focus.opened.run.path if self.focus else self.place
+        return run.absolute().parent if run != self.place or layout.is_run(run) else self.place
+
+    def open(self, run: Path) -> None:
+        """To choose the newest run is to follow the directory."""
+        directory = self.directory
+        self.place = directory if runs_at(directory)[-1:] == [run] else run
+        self.focus = self._reference = None
+        self._look()
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def make_way(self) -> None:
+        """Leave the next moments to the user's key."""
+        self._busy_until = time.monotonic() + SECONDS_FOR_A_KEY
+
+    async def follow(self, on_change: Callable[[], object]) -> None:
+        from probe_lsp.daemon.watcher import Watcher
+
+        watcher = Watcher(self._hear, SECONDS_BETWEEN_RESCANS)
+        try:
+            while True:
+                self._wake.clear()
+                has_changed = self._has_news and self._look()
+                watcher.watch({self.place: False} | ({self.focus.opened.run.path: True} if self.focus else {}))
+                if await self._read() or has_changed:
+                    on_change()
+                if not self.is_reading:
+                    await asyncio.wait(
+                        [waking := asyncio.create_task(self._wake.wait())], timeout=SECONDS_BETWEEN_UPDATES
+                    )
+                    waking.cancel()
+        finally:
+            watcher.close()
+
+    def _hear(self, path: Path | None) -> None:
+        self._has_news = True
+
+    def _look(self) -> bool:
+        """Return whether anything has changed."""
+        self._has_news = False
+        before, has_changed = (self.focus, self.problem), False
+        try:
+            run = self._wanted_run()
+            if self.focus and self.focus.opened.run.path == run:
+                has_changed = self.focus.opened.refresh()
+            else:
+                self._reference, self.focus = self.focus.reference if self.focus else self._reference, None
+                self.focus = Focus(Opened(run), None if run == self._reference else self._reference) if run else None
+            self.problem = None
+        except (ProbeError, OSError) as error:
+            self.problem = str(error)
+        return has_changed or before != (self.focus, self.problem)
+
+    def _wanted_run(self) -> Path | None:
+        try:
+            return find_run(self.place)
+        except ProbeError:
+            return None
+
+    async def _read(self) -> bool:
+        """For about the time between two updates. Return whether there is more to show."""
+        course, was_reading = self.focus.opened.course if self.focus else None, self.is_reading
+        if course is None:
+            self.is_reading = False
+            return False
+        revision, deadline = course.revision, time.monotonic() + SECONDS_BETWEEN_UPDATES
+        try:
+            while not (is_all := course.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
+                await asyncio.sleep(0.001)
+                await asyncio.sleep(self._busy_until - time.monotonic())
+        except (ProbeError, OSError) as error:
+            self.problem, is_all = str(error), True
+        self.is_reading = not is_all
+        return course.revision != revision or self.is_reading != was_reading
