@@ -50,6 +50,7 @@ function registerCommands(server: Server, log: vscode.LogOutputChannel): vscode.
     followNewest: () => server.execute("probe.pinRun", null),
     browseTrace: (run?: Run) => browseTrace(server, run),
     deepStep: () => server.execute("probe.request", "deep"),
+    perturbStep: () => server.execute("probe.request", "perturb"),
     pause: () => server.execute("probe.request", "pause"),
     resume: () => server.execute("probe.request", "resume"),
     attach: async () => attach(await server.cli()),

@@ -96,6 +96,8 @@ test("the live run can be steered", async () => {
   await expect(window.statusItem).toContainText("paused");
   await window.page.getByRole("button", { name: "Take a Deep Step" }).click();
   await expect(window.notification("asked for 1 deep step")).toBeVisible();
+  await window.page.getByRole("button", { name: "Perturb the Next Step" }).click();
+  await expect(window.notification("asked for 1 perturbed step")).toBeVisible();
   await window.page.getByRole("button", { name: "Resume the Run" }).click();
   await expect(window.statusItem).toContainText("live");
   await interrupt(training);
