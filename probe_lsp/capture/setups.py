@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, backends
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from probe_lsp.capture import ambient
@@ -52,9 +53,9 @@ class Setups:
         for each in tensors.values():
             batch.add(each)
         built = self._models.definitions.site_of(module)
-        places = {id(tensor): place for _, _, tensor, place in self._models.defined_parameters()}
+        places = {id(tensor): (owner, place) for owner, _, tensor, place in self._models.defined_parameters()}
         described = [
-            InitialTensor(name, dtype_name(each), shape_of(each), self._site_of(each, places.get(id(each))))
+            InitialTensor(name, dtype_name(each), shape_of(each), self._site_of(each, *places.get(id(each), ())))
             for name, each in tensors.items()
         ]
         values = Packed.of([*chain.from_iterable(batch.read())])
@@ -79,10 +80,19 @@ class Setups:
         site = self._models.definitions.site_of(optimizer)
         self._define(Setup("optimizer", type(optimizer).__name__, site, settings))
 
-    def _site_of(self, tensor: Tensor, definition: Place | None) -> int | None:
+    def _site_of(self, tensor: Tensor, owner: Module | None = None, definition: Place | None = None) -> int | None:
         write = self._tape.last_write_to(tensor)
-        place = write.place if write else definition
+        place = definition if not write or self._is_replacement(owner, definition) else write.place
         return self._sites.site(Place(place.user, None)).id if place and place.user else None
+
+    def _is_replacement(self, owner: Module | None, definition: Place | None) -> bool:
+        """A parameter put in after construction may share the memory, and so the last write, of the old one."""
+        if not definition or not definition.user or definition.user[0].co_name == "__init__":
+            return False
+        built = self._models.definitions.site_of(owner)
+        return (
+            built is not None and self._sites.by_id[built].user != self._sites.site(Place(definition.user, None)).user
+        )
 
 
 def _hyperparameter(value: Any) -> str | None:

@@ -69,14 +69,13 @@ def _opened(path: Path) -> Run | list[Path]:
 
 
 def _of_runs(reference: Run, target: Run) -> tuple[Report, str, Iterable[tables.Row]]:
-    if reference.path.samefile(target.path):
-        raise OptionError(
-            f"both mean {target.path}: a dump directory stands for its newest run, so name the runs in it"
-        )
+    if is_itself := reference.path.samefile(target.path):
+        hint = "a dump directory stands for its newest run, so name the runs in it"
+        print(printable(f"probe: both sides are {target.path}; {hint}"), file=sys.stderr)
     saved = _SavedTensors()
     comparison = compare_runs(reference, target, saved.measure)
     # Another tool's dump is left as it is, and a read-only run is compared all the same.
-    if layout.processes(target.path):
+    if layout.processes(target.path) and not is_itself:
         with suppress(OSError):
             store_comparison(target.path, comparison.report.findings)
     report = target.shown(dataclasses.replace(comparison.report, gaps=comparison.report.gaps + saved.problems[:1]))

@@ -5,7 +5,15 @@ import random
 
 import pytest
 import torch
-from comparing import SMALL, assert_agree, edited, line_of, recorded, warnings_between
+from comparing import (
+    SMALL,
+    assert_agree,
+    edited,
+    line_of,
+    no_leftovers,  # noqa: F401
+    recorded,
+    warnings_between,
+)
 from conftest import Scripts
 from msgspec.structs import replace
 from ranks import Job
@@ -90,6 +98,23 @@ def test_another_seed_is_named_with_the_weights_and_the_data_that_it_changes(ref
     assert any("the seed is 7, and 0 in the reference" in each.what for each in findings)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "layer.weight = nn.Parameter(layer.weight.T)",
+        "layer.weight.data.copy_(layer.weight.T.clone())",
+        "layer.load_state_dict({'weight': layer.weight.T.clone()}, False)",
+    ],
+)
+def test_other_weights_are_shown_where_they_were_last_set_also_without_an_edit(change, scripts, monkeypatch):
+    source = edited(SMALL, ("(16, 4))", f"(16, 16))\nlayer = model[2]\nif getattr(math, 'is_target', False): {change}"))
+    reference = recorded(scripts, source)
+    monkeypatch.setattr(math, "is_target", True, raising=False)
+    [finding] = warnings_between(reference, recorded(scripts, source))
+    assert (finding.rule, finding.location.line) == ("compare-weights", line_of(source, change))
+    assert "the same values seem to stand in another order" in finding.notes
+
+
 def test_settings_are_a_note(reference, scripts):
     target = recorded(scripts, SMALL, ("run = model", "run = model; torch.use_deterministic_algorithms(True)"))
     [note] = compare_runs(reference, target).report.findings
@@ -104,6 +129,11 @@ def test_rounding_that_grows_over_many_steps_is_no_warning(scripts):
 def test_a_call_that_takes_and_gives_float32_may_round_to_bfloat16_inside(scripts):
     cell = [("nn.LayerNorm(16)", "nn.GRUCell(16, 16)"), ("self.norm(x)", "self.norm(x.float(), x.float())")]
     assert_agree(recorded(scripts, SMALL, *cell), recorded(scripts, SMALL, *cell, BF16), 3)
+
+
+def test_a_number_that_was_read_from_a_rounded_tensor_is_no_changed_argument(scripts):
+    read = ("(out, labels[rows])", "(out + x[:, :4] * out.std().item(), labels[rows])")
+    assert_agree(recorded(scripts, SMALL, read), recorded(scripts, SMALL, read, BF16), 3)
 
 
 def test_a_router_that_rounding_tips_is_a_note(scripts):

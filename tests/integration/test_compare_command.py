@@ -11,7 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from comparing import SMALL, edited, line_of, recorded
+from comparing import (
+    SMALL,
+    edited,
+    line_of,
+    no_leftovers,  # noqa: F401
+    recorded,
+)
 from safetensors.torch import save_file
 
 from probe_lsp.analysis.run import Run
@@ -86,11 +92,17 @@ def test_statistics_are_compared_without_torch(scripts, shell):
         assert ("1 warning" in done.stdout, "msgspec" in imported, imported & {"torch", "numpy"}) == (True, True, set())
 
 
+def test_a_run_agrees_with_itself_and_the_user_is_told(capsys):
+    run = str(DUMPS.parent / "traces" / "format-1")
+    assert main(["compare", run, run]) == 0
+    printed = capsys.readouterr()
+    assert "no findings" in printed.out and "name the runs in it" in printed.err
+
+
 def test_what_cannot_be_compared_is_refused_with_the_cause(compare, scripts, tmp_path):
     run = recorded(scripts, SMALL, ("range(3)", "range(1)")).path
     torch.save({"w": torch.ones(1)}, tmp_path / "w.pt")
     assert "does not exist" in compare(run, tmp_path / "missing", status=1)
-    assert "name the runs in it" in compare(run.parent, run, status=1)
     assert "no step in common" in compare(run, DUMPS / "v26-md5-clean", status=1)
     assert "a run and the other a checkpoint" in compare(run, tmp_path / "w.pt", status=1)
 

@@ -1,7 +1,14 @@
 """A small Hugging Face Llama under the default settings: what must stay quiet, and what must be found on its line."""
 
 import pytest
-from comparing import assert_agree, edited, line_of, recorded, warnings_between
+from comparing import (
+    assert_agree,
+    edited,
+    line_of,
+    no_leftovers,  # noqa: F401
+    recorded,
+    warnings_between,
+)
 from conftest import Scripts
 
 LLAMA = """

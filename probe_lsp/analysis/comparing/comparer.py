@@ -21,6 +21,7 @@ from probe_lsp.analysis.comparing.forward import (
     Measure,
 )
 from probe_lsp.analysis.comparing.names import in_both
+from probe_lsp.analysis.comparing.origins import Origins
 from probe_lsp.analysis.comparing.outline import Outline
 from probe_lsp.analysis.comparing.telling import Teller, by_how_much
 from probe_lsp.analysis.comparing.trails import Taken, Trail
@@ -151,7 +152,7 @@ class Comparer:
         forward, rules = step.forward, set[str]()
         # Rounding may have grown to any size in the steps that were not seen.
         follows_a_gap = self._last_deep not in (None, step.target.step.number - 1)
-        for node in forward.origins():
+        for node in Origins(forward):
             is_blind = self._has_padding or (follows_a_gap and not self.is_exact)
             if is_blind and forward.alignment.target.is_learnt[node] and not forward.verdicts[node].arguments:
                 continue

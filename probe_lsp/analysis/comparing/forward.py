@@ -1,9 +1,9 @@
-"""A step's forward pass: each pair's error, how much of it is explained, and where an error begins that lasts."""
+"""A step's forward pass: each pair's error, and how much of it its dtypes and its inputs' errors explain."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -26,15 +26,13 @@ LARGEST_EXPLAINED = 0.25
 FLOOR, FLOOR_AFTER_ROUNDING, FLOOR_IF_EDITED = 1e-4, 1e-3, 256 * FLOAT32
 # Spots may miss an error that sits in a few elements, so part of the inputs' is always assumed to be left.
 MEMORY = 0.7
-# Below this, no bfloat16 is involved.
-FINE_ALLOWANCE = 0.01
 # An error that comes from a difference must not pass for rounding, or it would excuse all that follows.
 SHARE_THAT_TINGES = 0.25
 _PRODUCTS = ("linear", "matmul", "einsum", "tensordot", "addmv", "addbmm")
 # Under autocast these may take and give float32, and round to less inside.
 _COMPOSITES = ("lstm", "gru", "rnn", "bilinear", "attention", "cdist", "matrix_", "multi_dot")
+_FILLS = ("copy", "fill", "zero", "normal", "uniform")
 _SUMS = ("add", "sub", "sum", "mean")
-_BLIND_TO_A_SHIFT = ("softmax", "log_softmax", "cross_entropy", "layer_norm", "batch_norm", "group_norm")
 _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "floor_divide", "remainder", "fmod", "frac", "bernoulli")
 
 
@@ -105,7 +103,7 @@ class Forward:
     def worst(self) -> float:
         """The largest explained error of a call that the step's results depend on."""
         verdicts = (
-            self.verdicts[each] for each in self._consequential & self.verdicts.keys() if self._ours.is_call(each)
+            self.verdicts[each] for each in self.consequential & self.verdicts.keys() if self._ours.is_call(each)
         )
         return max((each.error for each in verdicts if each.is_explained and each.error < math.inf), default=0.0)
 
@@ -117,24 +115,19 @@ class Forward:
         results = {node for node in self.verdicts if node in found}
         if not results or self.has_a_dump:
             calls = [node for node in self.verdicts if ours.is_call(node) and roundoff(ours.nodes[node].dtype)]
+            # Where the record breaks off, a rewritten call may be only half done.
+            calls = [node for node in calls if self.has_a_dump or not self.is_edited(node)]
             results.update(calls[-1:], [node for node in calls if ours.nodes[node].shape][-1:])
         return results
 
-    def origins(self) -> Iterator[int]:
-        """In order, the pairs whose inputs agree and whose difference is not undone by later calls."""
-        for node, verdict in self.verdicts.items():
-            if verdict.is_origin and node in self._consequential and self._lasts(node):
-                yield self._first_bits(node)
-
     def first_inexact(self) -> int | None:
         errors = ((node, each.error) for node, each in self.verdicts.items() if each.is_explained)
-        return next((node for node, error in errors if error > 0 and node in self._consequential), None)
+        return next((node for node, error in errors if error > 0 and node in self.consequential), None)
 
     def has_tipped(self) -> bool:
         """Whether rounding changed a choice that the results depend on, such as a router's."""
         return any(
-            each.differs and node in self._consequential and self.is_choice(node)
-            for node, each in self.verdicts.items()
+            each.differs and node in self.consequential and self.is_choice(node) for node, each in self.verdicts.items()
         )
 
     def has_equal_inputs(self, node: int) -> bool:
@@ -145,12 +138,12 @@ class Forward:
         is_discrete = not roundoff(self._ours.nodes[node].dtype) or self._ours.ops[node] in _STEPPED
         return is_discrete and self._ours.is_call(node) and self.verdicts[node].given > 0
 
-    def is_known_weight(self, node: int) -> bool:
+    def _is_known_weight(self, node: int) -> bool:
         """Whether it is one of the weights or buffers that differed from the start."""
         module, shape = self._ours.nodes[node].module, self._ours.nodes[node].shape
         inside = f"{module}." if self._ours.modules[node] else ""
         weights = self._conditions.differing_weights.items()
-        is_held = bool(module) or self._ours.ops[node] == PARAMETER
+        is_held = self._ours.ops[node] == PARAMETER or (bool(module) and not self._ours.is_call(node))
         return is_held and any(each == shape and name.startswith(inside) for name, each in weights)
 
     def is_edited(self, node: int) -> bool:
@@ -161,15 +154,8 @@ class Forward:
         return is_alike and self._ours.expressions[node] != self._theirs.expressions[theirs]
 
     @cached_property
-    def _dependants(self) -> dict[int, list[int]]:
-        dependants: dict[int, list[int]] = {node: [] for node in self.verdicts}
-        for node in self.verdicts:
-            for each in self.alignment.upstream(node).pairs:
-                dependants[each].append(node)
-        return dependants
-
-    @cached_property
-    def _consequential(self) -> set[int]:
+    def consequential(self) -> set[int]:
+        """The target's nodes that the results depend on, on either side."""
         theirs = self._theirs.ancestors([self.alignment.theirs[each] for each in self.results])
         paired = self.alignment.ours
         return self._ours.ancestors([*self.results]) | {paired[each] for each in theirs if each in paired}
@@ -186,7 +172,10 @@ class Forward:
             given = max(given, self._ambient)
         elif upstream.reference or upstream.target or op.startswith(OPAQUE):
             given = max(given, self._unseen_error(node, upstream))
-        if not self._ours.is_call(node) and self._conditions.differing_weights and self.is_known_weight(node):
+        if error and self._ours.numbers(node) != self._theirs.numbers(theirs):
+            # A number may have been read from any tensor so far.
+            given = max(given, self._ambient)
+        if self._conditions.differing_weights and any(map(self._is_known_weight, (node, *upstream.target))):
             return Verdict(error, 0.0, given, given, differs=True)
         if error < FLOOR_IF_EDITED and op in ("linear", f"{OPAQUE}Linear") and self.has_a_dump:
             # A dump does not say whether it was made with TF32, but this shows that it was not.
@@ -237,13 +226,7 @@ class Forward:
         """Of the weights that only one side shows, and of memory that was never set."""
         ops = {self._ours.ops[node], *(self._ours.ops[each] for each in upstream.target)}
         ops.update(self._theirs.ops[each] for each in upstream.reference)
-        if not UNINITIALISED.isdisjoint(ops) and self._ours.ops[node] not in (
-            "copy",
-            "fill",
-            "zero",
-            "normal",
-            "uniform",
-        ):
+        if not UNINITIALISED.isdisjoint(ops) and self._ours.ops[node] not in _FILLS:
             return 1.0
         return self._conditions.carried * any(op in (PARAMETER, DATA) or op.startswith(OPAQUE) for op in ops)
 
@@ -290,62 +273,3 @@ class Forward:
         if self._ours.ops[node] == "sum" and terms and terms[0].stats.norm > 0:
             size = terms[0].stats.norm / math.sqrt(max(1, math.prod(values[node].shape)))
         return size / max(values[node].rms, size * FLOAT32) if size else 1.0
-
-    def _lasts(self, origin: int) -> bool:
-        """A rewritten formula differs in between and agrees again. A small change may sink below the allowance."""
-        spread, edge, pending = {origin}, set(), [origin]
-        while pending:
-            for node in self._dependants[pending.pop()]:
-                if self.verdicts[node].is_explained:
-                    edge.add(node)
-                elif node not in spread:
-                    spread.add(node)
-                    pending.append(node)
-        if any(self.verdicts[node].differs for node in spread & self.results):
-            return True
-        verdict, upstream = self.verdicts[origin], self.alignment.upstream(origin)
-        least = 0 if verdict.arguments else GAIN * FLOAT32
-        edge = {node for node in edge if self.verdicts[node].error > least and node in self._consequential}
-        edge |= spread & self.results
-        is_rewritten = self.is_edited(origin) or upstream.is_rewired or bool(self.alignment.calls_between(origin))
-        is_clear = not verdict.given or (is_rewritten and verdict.error > 2 * verdict.allowed)
-        if is_clear and any(self._dilutes(node, spread) for node in edge):
-            return True
-        # A later call may be allowed more than the origin was, without having undone anything.
-        least = max(verdict.error / 4, 2 * verdict.allowed)
-        if (
-            not verdict.given
-            and verdict.allowed < FINE_ALLOWANCE
-            and any(self.verdicts[node].error > least for node in edge)
-        ):
-            return True
-        is_changed = verdict.arguments or (is_clear and (is_rewritten or not self._ours.is_learnt[origin]))
-        later = (spread | edge) - {origin}
-        return bool(edge and is_changed) and not any(self._may_undo(node, origin) for node in later)
-
-    def _dilutes(self, node: int, spread: set[int]) -> bool:
-        """A sum with one differing term cannot undo the difference, as a residual connection does not."""
-        upstream = self.alignment.upstream(node)
-        is_plain = self._ours.ops[node] == "add" and not (upstream.reference or upstream.target or upstream.is_rewired)
-        return is_plain and len(spread.intersection(upstream.pairs)) == 1
-
-    def _may_undo(self, node: int, origin: int) -> bool:
-        """Whether the programs differ here too, in another way than at the origin."""
-        if self._ours.nodes[node].site == self._ours.nodes[origin].site and self.verdicts[node].arguments:
-            return False
-        is_shift = self._ours.ops[origin] in ("add", "sub") and self._ours.is_learnt[origin]
-        if is_shift and self._ours.ops[node] in _BLIND_TO_A_SHIFT:
-            return not self.verdicts[origin].arguments
-        has_other_numbers = self._ours.numbers(node) != self._theirs.numbers(self.alignment.theirs[node])
-        is_other_call = self.is_edited(node) and self._ours.lines[node] != self._ours.lines[origin]
-        return bool(self.alignment.calls_between(node)) or has_other_numbers or is_other_call
-
-    def _first_bits(self, node: int) -> int:
-        """Where only a checksum shows that the elements were reordered, the next call is not to blame."""
-        while not self.verdicts[node].arguments:
-            inputs = (each for each in self.alignment.upstream(node).pairs if each < node)
-            earlier = next((each for each in inputs if self.verdicts[each].error == BITS_ONLY), None)
-            if earlier is None or self.verdicts[node].given > BITS_ONLY:
-                break
-            node = earlier
-        return node

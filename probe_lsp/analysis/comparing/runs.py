@@ -11,6 +11,7 @@ from typing import NamedTuple
 from probe_lsp.analysis.comparing.comparer import Comparer, StepComparison
 from probe_lsp.analysis.comparing.distance import Seen, distance
 from probe_lsp.analysis.comparing.forward import Measure
+from probe_lsp.analysis.comparing.origins import Origins
 from probe_lsp.analysis.comparing.trails import Taken, read_steps
 from probe_lsp.analysis.phrases import plural
 from probe_lsp.analysis.report import Report
@@ -183,7 +184,7 @@ def _aligned(step: StepComparison) -> AlignedStep:
         if node not in forward.alignment.ours:
             alone.setdefault(previous, []).append(Pair(_call(step.reference, node), None))
     pairs, first = list(alone.get(-1, ())), None
-    origin = next(forward.origins(), None)
+    origin = next(iter(Origins(forward)), None)
     for node in range(len(step.target.nodes)):
         ours = _call(step.target, node)
         first = len(pairs) if node == origin else first
