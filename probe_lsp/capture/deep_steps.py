@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from probe_lsp.analysis.deep_flow import DeepFlow
-from probe_lsp.capture.clock import is_deep
+from probe_lsp.capture.clock import FIRST_DEEP_STEPS, is_deep
 from probe_lsp.capture.deep import DeepStep, Node
 from probe_lsp.capture.headroom import Headroom
 from probe_lsp.capture.recorder import Recorder
@@ -41,6 +41,8 @@ class DeepSteps:
         self._look_for_headroom = self._look_for_stall = math.inf
         self._graph_parts: tuple[list[Node], dict[str, int], list[int]] = ([], {}, [])
         self._graph = -1
+        # Whatever their numbers, since the run may be resumed or joined.
+        self.want_more(FIRST_DEEP_STEPS)
 
     def want_more(self, steps: int = DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT) -> None:
         self._extra = 0 if self._policy == "never" else max(self._extra, steps)
