@@ -64,6 +64,8 @@ class Reducer:
                 self._judge.rank, self._all_steps_are_deep = record.rank, record.deep == "always"
             case records.Site():
                 self._context.sites[record.id] = record
+            case records.Source():
+                self._context.sources[record.file] = record
             case records.Model():
                 self._context.classes |= record.modules
             case records.Parameters():

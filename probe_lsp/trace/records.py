@@ -5,6 +5,7 @@ Records are stored as arrays, so a field is only ever added at the end, with a d
 
 from __future__ import annotations
 
+import zlib
 from typing import Literal
 
 import msgspec
@@ -54,6 +55,15 @@ class Header(_Record, frozen=True):
 class Source(_Record, frozen=True):
     file: str
     deflated: bytes
+
+    def lines(self) -> list[str]:
+        """Empty if the record is damaged."""
+        try:
+            # A character takes up to four bytes.
+            content = zlib.decompressobj().decompress(self.deflated, 4 * LARGEST_SOURCE)
+        except zlib.error:
+            return []
+        return content.decode(errors="replace").split("\n")
 
 
 class Site(_Record, frozen=True):

@@ -27,6 +27,11 @@ for step in range({steps}):
 LAYERS = "self.first = nn.Linear(8, 32)\nself.last = nn.Linear(32, 1)"
 ADAM = "opt = torch.optim.Adam(model.parameters(), lr=3e-3)"
 UPDATE = "opt.zero_grad()\nloss.backward()\nopt.step()"
+RESUMED = (
+    f"{ADAM}\nfor p in model.parameters():\n"
+    "    opt.state[p] = dict(step=torch.tensor(1030.0), exp_avg=torch.zeros_like(p), exp_avg_sq=torch.ones_like(p))"
+)
+BACKBONE = "self.first = mlp(8, 32, 32)\nself.last = nn.Linear(32, 1)"
 SCALED = "opt.zero_grad()\nscaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()"
 
 

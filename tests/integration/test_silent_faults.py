@@ -1,7 +1,7 @@
 """Each silent rule, on several mechanisms of its kind: one warning, on the line that a user would change."""
 
 import pytest
-from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, assert_warns, script, sgd
+from silent_scripts import ADAM, BACKBONE, LAYERS, RESUMED, SCALED, UPDATE, assert_warns, script, sgd
 from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 HERE = "  # culprit"
@@ -16,6 +16,8 @@ FAULTS = {
         "detach": ("detach cuts", script(forward=f"h = F.relu(self.first(x))\nh = h.detach(){HERE}\nreturn self.last(h)")),
         "data": ("data cuts", script(forward=f"h = self.first(x).tanh()\nh = 2 * h.data{HERE}\nreturn self.last(h)")),
         "no_grad": ("no_grad", script(forward=f"with torch.no_grad():\n    h = self.first(x){HERE}\nreturn self.last(h.relu())")),
+        "no_grad from afar": ("no_grad", script(init=BACKBONE, forward=f"@torch.no_grad()\ndef embed():\n    return self.first(x){HERE}\nreturn self.last(embed())")),
+        "never called, after a table": ("seen to use", script(init=f"self.table, self.last = nn.Embedding(2, 16), nn.Linear(16, 1)\nself.middle = nn.Linear(16, 16){HERE}", forward="return self.last(self.table((x[:, 0] > 0).long()))")),
         "threshold": ("gt has no derivative", script(forward=f"h = self.first(x)\nh = (h > 0).float(){HERE}\nreturn self.last(h)")),
         "argmax": ("argmax", script(init=f"{LAYERS}\nself.codes = nn.Embedding(32, 32)", forward=f"h = self.first(x)\ni = h.argmax(-1){HERE}\nreturn self.last(self.codes(i))")),
         "round": ("through round", script(forward=f"h = self.first(x)\nh = torch.round(4 * h) / 4{HERE}\nreturn self.last(h)")),
@@ -31,6 +33,7 @@ FAULTS = {
     "stale-gradient": {
         "never cleared": ("the gradients", script(update=f"loss.backward()\nopt.step(){HERE}")),
         "cleared every other step": ("", script(update=f"if step % 2 == 0: opt.zero_grad()\nloss.backward()\nopt.step(){HERE}")),
+        "resumed": ("the gradients", script(setup=RESUMED, update=f"loss.backward()\nopt.step(){HERE}")),
         "outside the model": ("gradient of", script(setup="gain = nn.Parameter(torch.ones(()))\nopt = torch.optim.Adam([*model.parameters(), gain])", loss="loss = F.mse_loss(gain * model(x), y)", update=f"model.zero_grad()\nloss.backward()\nopt.step(){HERE}")),
         "second optimizer": ("SGD", script(setup="opt, other = torch.optim.Adam(model.first.parameters()), torch.optim.SGD(model.last.parameters(), 0.01)", update=f"{UPDATE}\nother.step(){HERE}")),
         "and diverging": ("", script(setup=sgd(0.1, ""), update=f"loss.backward()\nopt.step(){HERE}", steps=14)),
@@ -40,6 +43,8 @@ FAULTS = {
     },
     "not-optimized": {
         "left out": ("last.weight and last.bias", script(setup=f"opt = torch.optim.Adam(model.first.parameters()){HERE}")),
+        "large head left out": ("last.0.weight", script(init="self.first = nn.Linear(8, 4)\nself.last = mlp(4, 64, 1)", setup=f"opt = torch.optim.Adam(model.first.parameters()){HERE}")),
+        "second tower": ("", script(setup=f"tower = Net()\n{ADAM}{HERE}", loss="loss = F.cross_entropy(model(x) @ tower(x).T, torch.arange(32))")),
         "dict": ("plain list", script(init=f'self.first = nn.Linear(8, 32)\nself.heads = {{"a": nn.Linear(32, 1)}}{HERE}', forward='return self.heads["a"](self.first(x).relu())')),
         "replaced": ("no longer uses", script(init="self.first = mlp(8, 32, 32)\nself.last = nn.Linear(32, 5)", setup=f"{ADAM}\nmodel.last = nn.Linear(32, 1){HERE}")),
         "copied": ("no longer uses", script(setup=f"import copy\n{ADAM}{HERE}\nmodel = copy.deepcopy(model)")),
@@ -71,6 +76,7 @@ FAULTS = {
     },
     "exploding-gradient": {
         "from the start": ("from the start", script(init=DEEP.format("", 8) + "\nfor each in self.layers: nn.init.normal_(each.weight)", forward=f"for layer in self.layers:\n    x = layer(x){HERE}\n    x = x.relu()\nreturn self.last(x)")),
+        "beside an idle optimizer": ("from the start", script(init=DEEP.format("", 8) + "\nfor each in self.layers: nn.init.normal_(each.weight)", forward=f"for layer in self.layers:\n    x = layer(x){HERE}\n    x = x.relu()\nreturn self.last(x)", setup=f"idle = torch.optim.SGD(Net().parameters())\n{ADAM}")),
         "chaotic recurrence": ("way back", script(init="self.cell = nn.Linear(32, 32)\nnn.init.normal_(self.cell.weight, std=0.5)\n" + LAYERS, forward=f"h = self.first(x)\nfor _ in range(60):\n    h = torch.tanh(self.cell(h)){HERE}\nreturn self.last(h)")),
         "growing gain": ("output of mul", script(forward=f"h = self.first(x).relu()\nh = h * 1.5 ** max(0, step - 30){HERE}\nreturn self.last(h)", steps=50)),
         "late inputs": ("an input of linear", script(forward=f"h = self.first(x){HERE}\nreturn self.last(h.relu())", data="x = torch.from_numpy(x.numpy() * (1000 if step >= 40 else 1))", steps=50)),

@@ -1,7 +1,7 @@
 """Trainings that look like silent faults, and are none."""
 
 import pytest
-from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, script, sgd
+from silent_scripts import ADAM, BACKBONE, LAYERS, RESUMED, SCALED, UPDATE, script, sgd
 from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 EXPERTS = "self.router = nn.Linear(8, 4)\nself.router.bias.data[3] = -50\nself.experts = nn.ModuleList(mlp(8, 8, 1) for _ in range(4))"
@@ -16,6 +16,16 @@ HEALTHY = {
     "detached at first": script(forward="h = self.first(x).relu()\nreturn self.last(h.detach() if step < 18 else h)", steps=22),
     "frozen by its rate": script(setup='opt = torch.optim.Adam([{"params": model.first.parameters(), "lr": 0}, {"params": model.last.parameters()}])'),
     "backbone in eval": script(forward="with torch.no_grad(): h = self.first(x).relu()\nreturn self.last(h)", setup=f"model.first.eval()\n{ADAM}"),
+    "backbone left out": script(init=BACKBONE, setup="opt = torch.optim.Adam(model.last.parameters())"),
+    "backbone under no_grad": script(init=BACKBONE, forward="with torch.no_grad():\n    h = self.first(x)\nreturn self.last(h)"),
+    "biases alone": script(setup="opt = torch.optim.Adam([model.first.bias, model.last.bias])"),
+    "input alone": script(setup="shift = torch.zeros(8, requires_grad=True)\nopt = torch.optim.Adam([shift])", data="x = x + shift"),
+    "attached teacher": script(setup=f"teacher = Net()\n{ADAM}", data="y = y + 0.9 * teacher(x)"),
+    "target inside the model": script(init=f"{LAYERS}\nself.target = nn.Linear(8, 1)", forward="with torch.no_grad(): t = self.target(x)\nreturn self.last(self.first(x).relu()) - t"),
+    "spare head": script(init=f"{LAYERS}\nself.classes = nn.Linear(32, 5)"),
+    "bias that cancels": script(setup="opt = torch.optim.Adam(model.parameters(), lr=0.1)", loss="loss = F.relu(1 - (model(x + 3) - model(x - 3))).mean()", steps=30),
+    "loss on a derivative": script(forward="return self.last(self.first(x).tanh())", loss="[slope] = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)\nloss = (slope - 1).square().mean()"),
+    "resumed when sharp": script(init=f"{LAYERS}\nself.first.weight.data *= 30", forward="return self.last(self.first(x).tanh())", setup=RESUMED),
     "perceptual loss": script(setup=f"judge = mlp(1, 8, 8).eval()\n{ADAM}", loss="loss = F.mse_loss(judge(model(x)), judge(y))"),
     "teacher": script(setup=f"teacher = Net()\n{ADAM}", data="with torch.no_grad(): y = teacher(x)"),
     "moving average": script(init=f"{LAYERS}\nself.slow = nn.Linear(8, 32)", update=f"{UPDATE}\nwith torch.no_grad():\n    for a, b in zip(model.slow.parameters(), model.first.parameters()): a.lerp_(b, 0.001)"),

@@ -36,10 +36,13 @@ class Activations(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._has_responded: set[Hashable] = set()
+        self._first_step: int | None = None
         # The last step in which each squashing activation was well clear of saturation.
         self._last_clear: dict[Hashable, int] = {}
 
     def look(self, look: Look) -> list[Sign]:
+        if self._first_step is None:
+            self._first_step = look.step
         calls: dict[Key, list[int]] = {}
         for node in look.layout.with_op(_ACTIVATIONS):
             if look.has_gradient(node) and look.layout.inputs[node] and look.values[node].peak >= 0:
@@ -92,8 +95,9 @@ class Activations(Rule):
         else:
             what = f"{percent(_idle_share(look, node))} of the units of {op} have been off for every recent sample"
             sign = sign_at("dead-layer", look, node, what, _REVIVE, LOOKS)
-        # Pretrained models hold such layers, and work.
-        if self.context.is_in_a_library(sign.site) and look.values[node].peak and key not in self._has_responded:
+        # Pretrained models hold such layers, and work. So may a run that was resumed or joined.
+        is_trained = self.context.is_in_a_library(sign.site) or (self._first_step or 0) > LOOKS
+        if is_trained and look.values[node].peak and key not in self._has_responded:
             sign.severity = "info"
         for each in _weights_before(look, node)[:1]:
             sign.related = self.context.related(each.weight.site, f"{each.weight.name}, which feeds it, is made here")

@@ -32,6 +32,8 @@ class _Level:
 
     usual: float = 0.0
     steps: int = 0
+    # The first step and its norm, until a deep step has been there to explain it.
+    start: tuple[int, float] | None = None
     high_steps: list[int] = field(default_factory=list)
 
 
@@ -58,7 +60,10 @@ class ExplodingGradient(Rule):
             level = self._levels.get(key) or self._levels.setdefault(key, _Level())
             level.steps += 1
             if level.steps == 1:
-                self._check_the_start(step, norm)
+                level.start = step.number, norm
+            if level.start and self._latest and level.steps <= FIRST_STEPS:
+                self._check_the_start(self._latest, *level.start, step.number)
+                level.start = None
             if norm > self.thresholds.exploding_factor * level.usual > 0 and norm > self._floor():
                 self._note_high(step, key, level, norm)
                 has_news = True
@@ -79,10 +84,10 @@ class ExplodingGradient(Rule):
     def _floor(self) -> float:
         return _TIMES_THE_LOSS * max(1.0, abs(self.context.first_loss))
 
-    def _check_the_start(self, step: Step, norm: float) -> None:
+    def _check_the_start(self, look: Look, since: int, norm: float, step: int) -> None:
         """With no history to go by, both the gradient and the layers' magnification must be far out of the ordinary."""
-        look, factor = self._latest, self.thresholds.exploding_factor
-        if look is None or norm < factor**2:
+        factor = self.thresholds.exploding_factor
+        if norm < factor**2:
             return
         layers = [node for node in look.layout.layers if 0 < look.gradients[node].norm < math.inf]
         if not layers:
@@ -111,8 +116,8 @@ class ExplodingGradient(Rule):
             sign = sign_at("exploding-gradient", look, culprit, what, _REMEDY)
             # Some pretrained models have huge activations, and a loss may have been scaled by hand.
             sign.severity = "info" if self.context.is_in_a_library(sign.site) else "warning"
-            self._raise(sign, step.number, step.number)
-            self._stands_until = step.number + LEAST_STEPS - 1
+            self._raise(sign, since, step)
+            self._stands_until = step + LEAST_STEPS - 1
 
     def _note_high(self, step: Step, key: int, level: _Level, norm: float) -> None:
         level.high_steps = [*(each for each in level.high_steps if each > step.number - WINDOW), step.number]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from probe_lsp.analysis.silent.layout import Layout
 from probe_lsp.thresholds import Thresholds
-from probe_lsp.trace.records import Deep, Related, Site, Updater, Weight, Weights
+from probe_lsp.trace.records import Deep, Related, Site, Source, Updater, Weight, Weights
 from probe_lsp.trace.stats import UpdateStats
 
 RECENT_STEPS = 16
@@ -30,6 +30,12 @@ class Trained(NamedTuple):
     @property
     def node(self) -> int | None:
         return None if math.isnan(self.stats.node) else int(self.stats.node)
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the modules around it, outermost first, and its own."""
+        parts = self.weight.name.split(".")
+        return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
     @property
     def has_moved(self) -> bool:
@@ -72,6 +78,7 @@ class Look:
 class Context:
     thresholds: Thresholds
     sites: dict[int, Site] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
     # The class of each module, by its path.
     classes: dict[str, str] = field(default_factory=dict)
     parameter_names: dict[int, list[str]] = field(default_factory=dict)

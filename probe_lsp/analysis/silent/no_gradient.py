@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from probe_lsp.analysis import operators
+from probe_lsp.analysis.silent.intent import is_frozen_by_no_grad, spare_heads
 from probe_lsp.analysis.silent.look import Context, Look, Trained
 from probe_lsp.analysis.silent.signs import Rule, Sign, names_of
 from probe_lsp.analysis.silent.wiring import is_orphan
@@ -42,6 +43,8 @@ class NoGradient(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._fed: set[Hashable] = set()
+        # The loss does not depend on these, as on a bias that cancels in a difference.
+        self._immaterial: set[Hashable] = set()
         self._starved: list[Trained] = []
         self._look: Look | None = None
         self._since: dict[Hashable, int] = {}
@@ -80,18 +83,24 @@ class NoGradient(Rule):
         onward = _ways_to_a_gradient(look)
         idle = self._idle_branches(look)
         is_replaced = any(each.weight.updater is None and each.stats.gradient > 0 for each in look.trained)
-        groups: dict[Hashable, list[tuple[Trained, _Cut]]] = {}
+        groups: dict[tuple[str, int | None, bool], list[tuple[Trained, _Cut]]] = {}
+        spare = {each.key for each in spare_heads(look, self.context, [e for e in self._starved if e.node is None])}
         for each in self._starved:
             cut = _cut_of(look, each, onward)
-            if cut is None or (is_replaced and is_orphan(each)):
+            if cut is None and each.node is not None:
+                self._immaterial.add(each.key)
+            if cut is None or each.key in self._immaterial or (is_replaced and is_orphan(each)):
                 continue
             is_passed_over = cut.kind in ("unused", "dropped") or (cut.kind == "zero" and self._selects(look, cut))
             if not (is_passed_over and each.weight.name.startswith(idle)):
                 site = None if cut.common is None else look.layout.nodes[cut.common].site
-                groups.setdefault((cut.kind, site, self._is_notable(look, each, cut)), []).append((each, cut))
+                is_notable = self._is_notable(look, each, cut) or (cut.kind == "unused" and each.key in spare)
+                groups.setdefault((cut.kind, site, is_notable), []).append((each, cut))
         for key, members in groups.items():
-            sign = self._sign(look, [each for each, _ in members], members[-1][1])
-            sign.key, sign.severity = key, "info" if self._is_notable(look, *members[0]) else "warning"
+            weights, (kind, _, is_notable) = [each for each, _ in members], key
+            is_meant = is_notable or (kind == "no_grad" and is_frozen_by_no_grad(look, self.context, weights))
+            sign = self._sign(look, weights, members[-1][1])
+            sign.key, sign.severity = key, "info" if is_meant else "warning"
             yield sign
 
     @staticmethod
@@ -111,9 +120,8 @@ class NoGradient(Rule):
         """The names' prefixes for experts and heads that wait their turn beside others that have had one."""
         branches: dict[str, list[Trained]] = {}
         for each in look.trained:
-            parts = each.weight.name.split(".")
-            for end in range(1, len(parts) + 1):
-                branches.setdefault(".".join(parts[:end]), []).append(each)
+            for path in each.paths:
+                branches.setdefault(path, []).append(each)
         fed = {path for path, members in branches.items() if any(each.key in self._fed for each in members)}
         shapes = {
             path: frozenset((each.weight.name.removeprefix(path), each.weight.shape) for each in members)
@@ -193,7 +201,8 @@ def _cut_of(look: Look, each: Trained, onward: dict[int, int]) -> _Cut | None:
             return _Cut("discrete", node, node)
     if each.stats.gradient != 0:
         layers = [node for node in path[:-1] if node in layout.layers] or path[1:]
-        return _Cut("no_grad", layers[-1], path[-1])
+        # A derivative of the output, as in a physics loss, passes through the last layer and leaves out its bias.
+        return None if look.has_gradient(layers[0]) else _Cut("no_grad", layers[-1], path[-1])
     # A gradient that reaches the layer and still sums to 0 is in the mathematics, as for a critic's last bias.
     zeros = [node for node in path if look.has_gradient(node) and not look.gradients[node].norm > 0]
     return _Cut("zero", path[-1], path[-1]) if zeros else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from probe_lsp.analysis.phrases import number, plural
+from probe_lsp.analysis.silent.intent import left_out_on_purpose
 from probe_lsp.analysis.silent.look import Context, Look, Trained
 from probe_lsp.analysis.silent.signs import Rule, Sign, names_of, sign_on, verb
 from probe_lsp.trace.records import Updater
@@ -48,6 +49,7 @@ class NotOptimized(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._moved: set[Hashable] = set()
+        self._frozen: set[Hashable] = set()
         self._left_out: dict[Hashable, Trained] = {}
 
     def look(self, look: Look) -> list[Sign] | None:
@@ -60,10 +62,11 @@ class NotOptimized(Rule):
         if not updaters:
             return []
         left_out = list(self._left_out.values())
-        set_aside = [each for each in left_out if look.is_set_aside(each.weight)]
-        if meant := [each for each in left_out if each not in set_aside]:
-            return [self._sign(look, meant, updaters[0])]
-        signs = [self._sign(look, set_aside, updaters[0])] if set_aside else []
+        if not any(map(is_orphan, look.trained)):
+            self._frozen.update(each.key for each in left_out_on_purpose(look, left_out))
+        if forgotten := [each for each in left_out if not (each.key in self._frozen or look.is_set_aside(each.weight))]:
+            return [self._sign(look, forgotten, updaters[0])]
+        signs = [self._sign(look, left_out, updaters[0])] if left_out else []
         for sign in signs:
             sign.severity, sign.key = "info", "set aside"
         return signs
