@@ -113,12 +113,14 @@ def show(name, times, limit=None):
 
 
 def measure(project):
-    painted = []
+    painted, early = [], []
     for _ in range(3):
         terminal = Terminal(project)
         painted.append(terminal.wait_for("help:"))
+        early += filter(None, map(terminal.press, "121212"))
         terminal.close()
     show("first paint", painted, 1000)
+    show("keys while it reads", early)
     terminal = Terminal(project)
     # The run's name takes the place of "reading…".
     [run] = (project / ".probe").iterdir()

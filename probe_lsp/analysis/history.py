@@ -161,6 +161,9 @@ class History:
             case Gap() if is_damage(record.text):
                 self.damage.append(record.text)
 
+    def _keep_only(self, frames: list[Frame]) -> None:
+        self.frames, self._deep_steps, self._stride = frames, len(frames), 1
+
     def _keep(self, frame: Frame) -> None:
         newest_was_off_beat = (self._deep_steps - 1) % self._stride
         if newest_was_off_beat and (self.frames[-1].deep.faulty or not frame.deep.faulty):

@@ -82,3 +82,19 @@ def test_gradients_are_shown_without_the_loss_scale(scripts):
     assert course.gradient_norm.points.high.ravel().tolist() == [2, 2]
     assert moment.value(Statistic.GRADIENT_NORM, layer) == 2 and moment.result(call).gradient.max == 1
     assert course.over_steps(Statistic.GRADIENT_PEAK, call, moment).high.ravel().tolist() == [1, 1]
+
+
+def test_inference_before_training_is_not_taken_for_its_steps(scripts):
+    source = """
+        model = nn.Sequential(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            for call in range(4):
+                model(torch.ones(7, 4))
+        for step in range(3):
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+    """
+    course = course_of(scripts.watched(source, deep="auto"))
+    assert [each.step for each in course.deep_steps] == course.loss.points.steps.tolist() == [0, 1, 2]
+    assert {course.moment(step).result(course.branches.at("0")).node.shape for step in range(3)} == {(2, 1)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from probe_lsp.analysis.browsing.opened import Opened
@@ -14,7 +15,7 @@ from probe_lsp.trace import layout
 from probe_tui.focus import Focus
 
 SECONDS_IN_A_SLICE = 0.008
-SECONDS_FOR_A_KEY = 0.04
+SECONDS_FOR_A_KEY = 0.06
 SECONDS_BETWEEN_UPDATES = 0.4
 SECONDS_BETWEEN_RESCANS = 2.0
 
@@ -55,6 +56,8 @@ class Follower:
         self._busy_until = time.monotonic() + SECONDS_FOR_A_KEY
 
     async def follow(self, on_change: Callable[[], object]) -> None:
+        # The first screen is written by another thread, which decoding a large record would hold up.
+        await asyncio.sleep(SECONDS_FOR_A_KEY)
         from probe_lsp.daemon.watcher import Watcher
 
         watcher = Watcher(self._hear, SECONDS_BETWEEN_RESCANS)
@@ -65,11 +68,8 @@ class Follower:
                 watcher.watch({self.place: False} | ({self.focus.opened.run.path: True} if self.focus else {}))
                 if await self._read() or has_changed:
                     on_change()
-                if not self.is_reading:
-                    await asyncio.wait(
-                        [waking := asyncio.create_task(self._wake.wait())], timeout=SECONDS_BETWEEN_UPDATES
-                    )
-                    waking.cancel()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), 0.001 if self.is_reading else SECONDS_BETWEEN_UPDATES)
         finally:
             watcher.close()
 
@@ -104,7 +104,7 @@ class Follower:
         if course is None:
             self.is_reading = False
             return False
-        revision, deadline = course.revision, time.monotonic() + SECONDS_BETWEEN_UPDATES
+        before, deadline = (course.revision, course.has_caught_up), time.monotonic() + SECONDS_BETWEEN_UPDATES
         try:
             while not (is_all := course.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
@@ -112,4 +112,4 @@ class Follower:
         except (ProbeError, OSError) as error:
             self.problem, is_all = str(error), True
         self.is_reading = not is_all
-        return course.revision != revision or self.is_reading != was_reading
+        return (course.revision, course.has_caught_up) != before or self.is_reading != was_reading

@@ -82,7 +82,7 @@ def plot(
         bottom, top = np.nanmin(low), np.nanmax(high)
         grid += _dots(low, high, bottom, top, rows)
         for row in {0, rows // 2 * (rows > 4), rows - 1} if top > bottom else {rows // 2}:
-            value = top - (top - bottom) * row / max(rows - 1, 1)
+            value = top - (top - bottom) * (row / max(rows - 1, 1))
             labels[row] = number(float(np.exp(value)) if is_log else 2 * float(value))
     lines = [heading([*title, (" (log)" * is_log, FAINT)], width, _reading(points, axis))]
     bad_columns = np.flatnonzero(is_bad.reshape(-1, 2).any(axis=1)).tolist()

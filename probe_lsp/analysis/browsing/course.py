@@ -142,12 +142,14 @@ class Course(History):
                 self.branches.add(build_modules(*self.models[-1], self))
                 self._weight_measures = WeightMeasures(self.branches)
             case Header():
+                self._keep_only([])
                 self._start()
 
     def _add_step(self, step: Step) -> None:
         # Inference before training has numbers of its own.
         if step.training and not self._has_trained:
             self._has_trained = True
+            self._keep_only(self.frames[-1:] if self._deep else [])
             self._start_series()
         if self._deep:
             self._take_deep(step)

@@ -63,8 +63,8 @@ class CallMeasures:
     ) -> None:
         self._values, self._gradients, self._sizes, self._largest = values, gradients, sizes, largest
         self._scales = np.array(scales)[:, None]
-        self.bad_values = values[..., _NAN] + values[..., _INF] > 0
-        self.bad_gradients = gradients[..., _NAN] + gradients[..., _INF] + gradients[..., _NEGINF] > 0
+        self.bad_values = (values[..., _NAN] > 0) | (values[..., _INF] > 0)
+        self.bad_gradients = (gradients[..., _NAN] > 0) | (gradients[..., _INF] > 0) | (gradients[..., _NEGINF] > 0)
         self._of_calls: dict[Statistic, Floats] = {}
 
     def of_calls(self, statistic: Statistic) -> Floats:
