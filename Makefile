@@ -4,8 +4,11 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 EXTENSION := vscode-extension
 NPM := npm --prefix $(EXTENSION) --silent
+# Tests start many processes, and each would compile probe anew.
+unexport PYTHONDONTWRITEBYTECODE
 # Real editors for `make test-editor`.
 EDITORS := .tools/editors
+BENCHMARKS := statistics_speed footprint step_time distributed_step recording perturbation compare editor view daemon
 
 .PHONY: demo test test-slow lint bench vsix lint-extension test-editor editor-tools
 
@@ -13,7 +16,7 @@ demo: .venv/.runtime
 	$(BIN)/probe run examples/vae.py
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
@@ -26,9 +29,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/pip install -q -e '.[bench]' $(TORCH)
-	$(BIN)/python benchmarks/statistics_speed.py
-	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/step_time.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $${missed:-0}
 
 vsix: dist/probe.vsix
 

@@ -40,6 +40,8 @@ class Clock:
         self.sees_optimizer_steps = False
         # The step in which the weights last changed, and the call that changed them.
         self.last_update: tuple[int, Place | None] = (0, None)
+        # Those that were there before probe, and so may be left over from an earlier cell of a notebook.
+        self.older_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: list[weakref.ref[Optimizer]] = []
         self._stepped_last_time: list[weakref.ref[Optimizer]] = []
         self._witnesses: list[tuple[weakref.ref[Tensor], int]] = []
@@ -88,6 +90,13 @@ class Clock:
         """Return whether that ends the loop's iteration, which it does unless another optimizer has yet to step."""
         self._stepped.append(weakref.ref(optimizer))
         return (self._models.has_one_optimizer() and self._has_iterated) or not self._waiting_parameters()
+
+    def waits_in_vain(self) -> bool:
+        """Asked as a model is called: whether the first iteration waits only for old optimizers of models not in use."""
+        if self._has_iterated or not self._stepped:
+            return False
+        unused = set(map(id, parameters_of(self.older_optimizers))) - set(map(id, self._models.parameters()))
+        return self._waiting_parameters() <= unused
 
     def starts_an_iteration(self, reached: Callable[[], list[Tensor | None]]) -> bool:
         """Whether a backward pass serves only optimizers that have had their turn, as a second critic step does."""

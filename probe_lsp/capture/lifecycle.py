@@ -78,6 +78,7 @@ def _adopt_optimizers(hooks: Hooks, stepped: Optimizer | None) -> None:
     count = stepped and steps_taken_by(stepped)
     for optimizer in existing_optimizers():
         models.note_optimizer(optimizer)
+        clock.older_optimizers.add(optimizer)
         # Those that keep in step share the loop's iterations.
         if optimizer is stepped or (count and steps_taken_by(optimizer) == count):
             models.engage(optimizer)

@@ -142,6 +142,8 @@ class Session:
         root = self.models.root(function) if isinstance(function, Module) else None
         is_model = root is None or bool(root.parameter_names)
         if is_model:
+            if root and self.clock.waits_in_vain():
+                self._end_step()
             self.before_forward()
         # Only a module without weights is held: it may be a temporary, and the others are too large.
         call = tape.open(None if root and is_model else function, name, self.sites.place(frame), args, kwargs)

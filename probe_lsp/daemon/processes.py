@@ -55,7 +55,7 @@ def workers_of(process: psutil.Process) -> list[psutil.Process]:
 def training_processes(candidates: list[psutil.Process]) -> list[psutil.Process]:
     """The workers of every job that has a process among these."""
     tops = {_top_of(each) for each in candidates if has_torch(each)}
-    return sorted((worker for top in tops for worker in workers_of(top)), key=lambda worker: worker.pid)
+    return sorted({worker for top in tops for worker in workers_of(top)}, key=lambda worker: worker.pid)
 
 
 def own_processes() -> list[psutil.Process]:

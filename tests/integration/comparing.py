@@ -1,9 +1,5 @@
 """Running a script and an edited copy of it, and comparing the two runs."""
 
-import gc
-
-import pytest
-
 from probe_lsp.analysis.comparing.runs import compare_runs
 from probe_lsp.analysis.run import Run
 
@@ -31,12 +27,6 @@ for step in range(3):
     loss.backward()
     optimizer.step()
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_leftovers():
-    """probe would take another test's optimizer for one that has yet to step, and end the first step late."""
-    gc.collect()
 
 
 def edited(source, *edits):

@@ -1,9 +1,6 @@
 """Small trainings for the silent rules: one template, in which each scenario changes a part or two."""
 
-import gc
 import textwrap
-
-import pytest
 
 TEMPLATE = """
 def mlp(*widths, act=nn.ReLU, **options):
@@ -33,14 +30,6 @@ RESUMED = (
 )
 BACKBONE = "self.first = mlp(8, 32, 32)\nself.last = nn.Linear(32, 1)"
 SCALED = "opt.zero_grad()\nscaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()"
-
-
-@pytest.fixture(autouse=True)
-def hide_earlier_optimizers():
-    """Another test's would be waited for, which shifts the first step. Collecting them takes much longer."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def script(

@@ -10,14 +10,13 @@ from comparing import (
     assert_agree,
     edited,
     line_of,
-    no_leftovers,  # noqa: F401
     recorded,
     warnings_between,
 )
-from conftest import Scripts
 from msgspec.structs import replace
 from ranks import Job
 from safetensors.torch import load_file
+from scripting import Scripts
 
 from probe_lsp.analysis.comparing.runs import aligned_step, aligned_steps, compare_runs
 from probe_lsp.analysis.run import Run

@@ -15,7 +15,6 @@ from comparing import (
     SMALL,
     edited,
     line_of,
-    no_leftovers,  # noqa: F401
     recorded,
 )
 from safetensors.torch import save_file

@@ -5,11 +5,10 @@ from comparing import (
     assert_agree,
     edited,
     line_of,
-    no_leftovers,  # noqa: F401
     recorded,
     warnings_between,
 )
-from conftest import Scripts
+from scripting import Scripts
 
 LLAMA = """
 import transformers

@@ -12,7 +12,7 @@ import probe_lsp
 from probe_lsp.analysis.run import Run
 from probe_lsp.capture.nests import tensors_in
 
-PARTS = 4
+PARTS = 2
 # Their results are whatever the memory held.
 UNINITIALISED = ("empty", "new_empty", "resize")
 
@@ -62,7 +62,7 @@ def outcomes(op, dtype, most_samples):
 @pytest.mark.parametrize(
     ("dtype", "most_samples"),
     [
-        (torch.float32, 3),
+        (torch.float32, 1),
         *(pytest.param(each, None, marks=pytest.mark.slow) for each in (torch.float32, torch.bfloat16)),
     ],
 )

@@ -4,8 +4,8 @@ import re
 import shlex
 
 import pytest
-from conftest import CULPRIT
 from precision_programs import FAULTY, HEALTHY, program
+from scripting import CULPRIT
 
 from probe_lsp.perturbation_plan import MODES
 

@@ -152,6 +152,7 @@ def test_a_crash_over_nan_gets_its_line(check, scripts, shell):
         h = (model(torch.ones(2)).abs() + 1 - 99 * (step == 20)).log()
         {check}.log_prob(torch.zeros(2)).sum().mul(0.01).backward()
         optimizer.step()
+        optimizer.zero_grad()
     """
     assert shell("probe", "run", scripts.write(source)).returncode == 1
     [finding] = report(shell)["findings"]

@@ -2,7 +2,6 @@
 
 import pytest
 from silent_scripts import ADAM, BACKBONE, LAYERS, RESUMED, SCALED, UPDATE, assert_warns, script, sgd
-from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 HERE = "  # culprit"
 DEEP = "self.layers = nn.ModuleList(nn.Linear(32 if i else 8, 32{}) for i in range({}))\nself.last = nn.Linear(32, 1)"

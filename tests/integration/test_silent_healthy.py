@@ -2,7 +2,6 @@
 
 import pytest
 from silent_scripts import ADAM, BACKBONE, LAYERS, RESUMED, SCALED, UPDATE, script, sgd
-from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 EXPERTS = "self.router = nn.Linear(8, 4)\nself.router.bias.data[3] = -50\nself.experts = nn.ModuleList(mlp(8, 8, 1) for _ in range(4))"
 GATE = "gate, pick = self.router(x).softmax(-1).max(-1)\n"

@@ -2,7 +2,6 @@
 
 import pytest
 from silent_scripts import ADAM, LAYERS, SCALED, UPDATE, assert_warns, script, sgd
-from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 from probe_lsp.analysis.reducer import Reducer
 from probe_lsp.analysis.silent.forecast import trend_towards

@@ -4,6 +4,11 @@ import gc
 import textwrap
 
 import pytest
+import torch
+
+from probe_lsp.trace import layout
+from probe_lsp.trace.reader import read_records
+from probe_lsp.trace.records import Deep
 
 MODEL = """
 class Net(nn.Module):
@@ -162,8 +167,6 @@ def test_no_module_and_no_optimizer(anywhere):
 
 
 def test_auto_takes_the_first_steps_and_thins_out(scripts):
-    from probe_lsp.trace import layout
-    from probe_lsp.trace.reader import read_records
     from probe_lsp.trace.records import Deep, Step
 
     loop = "optimizer = torch.optim.SGD(model.parameters(), 1e-4)\nfor _ in range(600): optimizer.zero_grad(); loss = model(x).sum(); loss.backward(); optimizer.step()"
@@ -275,3 +278,17 @@ def test_a_gradient_penalty_under_a_scaler_is_no_finding(anywhere):
         "    optimizer.zero_grad()",
     )
     anywhere.watched(source, "auto").assert_quiet()
+
+
+def test_an_optimizer_left_from_an_earlier_cell_does_not_hold_up_the_first_step(scripts):
+    left_over = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), 0.1)
+    source = """
+        layer = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            optimizer.step()
+    """
+    records = read_records(*layout.processes(scripts.watched(source, deep="auto").directory))
+    assert [each.step for each in records if isinstance(each, Deep)] == [0, 1, 2] and not left_over.state
