@@ -92,7 +92,7 @@ class Clock:
         return (self._models.has_one_optimizer() and self._has_iterated) or not self._waiting_parameters()
 
     def waits_in_vain(self) -> bool:
-        """Asked as a model is called: whether the first iteration waits only for old optimizers of models not in use."""
+        """Asked as a model is called: whether the first iteration waits only for old optimizers of unused models."""
         if self._has_iterated or not self._stepped:
             return False
         unused = set(map(id, parameters_of(self.older_optimizers))) - set(map(id, self._models.parameters()))

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from silent_scripts import hide_earlier_optimizers as hide_earlier_optimizers
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/expect.json"))
 # Its NaN is absorbed before anything that the guard checks.

@@ -8,7 +8,7 @@ import torch
 
 from probe_lsp.trace import layout
 from probe_lsp.trace.reader import read_records
-from probe_lsp.trace.records import Deep
+from probe_lsp.trace.records import Deep, Step
 
 MODEL = """
 class Net(nn.Module):
@@ -167,7 +167,6 @@ def test_no_module_and_no_optimizer(anywhere):
 
 
 def test_auto_takes_the_first_steps_and_thins_out(scripts):
-    from probe_lsp.trace.records import Deep, Step
 
     loop = "optimizer = torch.optim.SGD(model.parameters(), 1e-4)\nfor _ in range(600): optimizer.zero_grad(); loss = model(x).sum(); loss.backward(); optimizer.step()"
     # An earlier test's optimizer would be waited for, in case this loop had a second one.
