@@ -40,7 +40,8 @@ def outcomes(op, dtype, most_samples):
     for call in (module.forward, module):
         torch.manual_seed(0)
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-        for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), most_samples):
+        # `op.sample_inputs` inspects the whole stack, which takes far longer than the test.
+        for sample in itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), most_samples):
             try:
                 outputs = tensors_in(call(op, sample))
                 results.append([bits(each) for each in outputs])
@@ -62,7 +63,7 @@ def outcomes(op, dtype, most_samples):
 @pytest.mark.parametrize(
     ("dtype", "most_samples"),
     [
-        (torch.float32, 1),
+        (torch.float32, 2),
         *(pytest.param(each, None, marks=pytest.mark.slow) for each in (torch.float32, torch.bfloat16)),
     ],
 )

@@ -66,6 +66,7 @@ HEALTHY = {
     "scaler finding its scale": script(setup=f'{ADAM}\nscaler = torch.amp.GradScaler("cpu", 2.0**30)', loss='with torch.autocast("cpu", dtype=torch.float16):\n    loss = F.mse_loss(model(x), y)', update=SCALED, steps=40),
     "pairs of one vector": script(loss="s = model(x).squeeze(1)\nloss = F.softplus(-(s.unsqueeze(1) - s) * (y - y[:, 0]).sign()).mean()"),
     "pairs of two vectors": script(loss="good, bad = model(x)[:, 0], model(-x)[:, 0]\ngood = good.unsqueeze(1)\nloss = F.relu(1 - (good - bad)).mean()"),
+    "pairs with targets, updated by hand": script(setup="", loss="loss = (y[:, 0][:, None] - model(x)[:, 0]).abs().mean()", update="loss.backward()\nwith torch.no_grad():\n    for p in model.parameters(): p -= 0.01 * p.grad; p.grad = None"),
     "pairs with targets": script(loss="loss = (y[:, 0][:, None] - model(x)[:, 0]).abs().mean()"),
     "nearest neighbours": script(loss="loss = (model(x) - y[:, 0]).abs().min(1).values.mean()"),
     "squared distances": script(forward="return self.first(x)", init="self.first = nn.Linear(8, 4)", loss="a, b = model(x), model(x + 1)\nloss = (a.square().sum(1, keepdim=True) + b.square().sum(1) - 2 * a @ b.T).mul(-1).exp().mean()"),

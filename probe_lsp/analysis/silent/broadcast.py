@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from probe_lsp.analysis import operators
-from probe_lsp.analysis.deep_flow import PARAMETER
+from probe_lsp.analysis.deep_flow import DATA, PARAMETER
 from probe_lsp.analysis.silent.layout import Layout
 from probe_lsp.analysis.silent.look import Context, Look
 from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
@@ -16,6 +17,7 @@ _ELEMENTWISE = _ARITHMETIC | operators.family(
     """abs square pow sqrt neg exp log log1p cosh clamp clip clamp_min clamp_max relu softplus sigmoid logsigmoid tanh
     reciprocal lt le gt ge to float double detach clone contiguous squeeze flatten view reshape"""
 )
+_NEW_AXIS = re.compile(r", *None *\]|unsqueeze\(|\(-1, *1\)")
 _REDUCTIONS = operators.family("mean sum nanmean nansum norm")
 # The first deep step misses the calls that came before the model's.
 LOOKS = 2
@@ -89,6 +91,10 @@ def _is_deliberate(look: Look, context: Context, node: int, column: int, row: in
     if layout.ops[node] in _LOSSES:
         return False
     if _origin(layout, column) == _origin(layout, row):
+        return True
+    # What ran before the step's first model call may not have been recorded, and then only the text can tell.
+    place = context.place_of(layout.nodes[node].site)
+    if layout.ops[column] == DATA and place and _NEW_AXIS.search(place.text, place.column - 1):
         return True
     # A vector was stood on end: for this very call, or as one of two sets of scores.
     shapes = [layout.nodes[each].shape for each in layout.inputs[column]]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from probe_lsp.analysis.silent.layout import Layout
 from probe_lsp.thresholds import Thresholds
-from probe_lsp.trace.records import Deep, Related, Site, Source, Updater, Weight, Weights
+from probe_lsp.trace.records import Deep, Location, Related, Site, Source, Updater, Weight, Weights
 from probe_lsp.trace.stats import UpdateStats
 
 RECENT_STEPS = 16
@@ -88,8 +88,11 @@ class Context:
     def is_in_a_library(self, site: int | None) -> bool:
         return site in self.sites and self.sites[site].library is not None
 
+    def place_of(self, site: int) -> Location | None:
+        return (found.library or found.user) if (found := self.sites.get(site)) else None
+
     def line_of(self, site: int) -> tuple[str, int] | None:
-        place = (found := self.sites.get(site)) and (found.library or found.user)
+        place = self.place_of(site)
         return (place.file, place.line) if place else None
 
     def related(self, site: int | None, message: str) -> list[Related]:
