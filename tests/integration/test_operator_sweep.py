@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import random
 import warnings
 
 import pytest
@@ -39,6 +40,7 @@ def outcomes(op, dtype, most_samples):
     optimizer = torch.optim.SGD(module.parameters(), 0)
     for call in (module.forward, module):
         torch.manual_seed(0)
+        random.seed(0)
         differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         # `op.sample_inputs` inspects the whole stack, which takes far longer than the test.
         for sample in itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiable), most_samples):
