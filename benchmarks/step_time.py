@@ -23,7 +23,7 @@ import torch
 from workloads import ON_CPU, WORKLOADS, build, wait_for_device
 
 import probe_lsp
-from probe_lsp.capture.clock import STEPS_BETWEEN_DEEP_STEPS
+from probe_lsp.capture.clock import FIRST_DEEP_STEPS, STEPS_BETWEEN_DEEP_STEPS
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import frame
 from probe_lsp.trace.reader import read_records
@@ -53,9 +53,9 @@ def seconds_per_step(step, count, warm_up=1):
     return (time.perf_counter() - start) / count
 
 
-def under_probe(step, count, deep, folder):
+def under_probe(step, count, deep, folder, warm_up=WARM_UP_STEPS):
     with contextlib.redirect_stderr(io.StringIO()) as said, probe_lsp.watch(folder, deep=deep):
-        seconds = seconds_per_step(step, count, WARM_UP_STEPS)
+        seconds = seconds_per_step(step, count, warm_up)
     if "no findings" not in said.getvalue() or "not watched" in said.getvalue():
         sys.exit(f"probe did not watch a healthy run quietly:\n{said.getvalue()}")
     return seconds
@@ -115,7 +115,12 @@ def measure(name, rounds, seconds, with_peers, folder):
     count = max(3, round(seconds / seconds_per_step(step, 3, warm_up=5)))
     tools = {
         "guard": lambda: under_probe(step, count, "never", folder / "guard"),
-        "always": lambda: under_probe(step, count, "always", folder / "always"),
+        # A run's first steps are deep, with all that a scheduled deep step takes.
+        "scheduled": lambda: under_probe(step, min(count, 12), "auto", folder / "scheduled"),
+        # After those, one step in as many looks at the weights.
+        "always": lambda: under_probe(
+            step, max(count, FIRST_DEEP_STEPS), "always", folder / "always", FIRST_DEEP_STEPS
+        ),
     }
     with contextlib.ExitStack() as stack:
         peers = {}
@@ -136,16 +141,17 @@ def measure(name, rounds, seconds, with_peers, folder):
 
 def report(name, plain, ratios, folder):
     median = {tool: statistics.median(values) for tool, values in ratios.items()}
-    default = median["guard"] + (median["always"] - median["guard"]) / STEPS_BETWEEN_DEEP_STEPS
+    default = median["guard"] + (median["scheduled"] - median["guard"]) / STEPS_BETWEEN_DEEP_STEPS
     low, _, high = statistics.quantiles(ratios["guard"], n=4)
     limits = LIMITS[name]
     print(f"{name}: plain {plain * 1e3:.1f} ms")
     print(f"  probe, default     {default:6.3f}x  (limit {limits[0]}; quartiles {low:.3f} to {high:.3f})")
     print(f"  probe, deep always {median['always']:6.3f}x  (limit {limits[1]})")
+    print(f"  a scheduled deep step {median['scheduled']:.2f}x")
     for peer in ("detect_anomaly", "msprobe"):
         if peer in median:
             print(f"  {peer:18} {median[peer]:6.2f}x")
-    step, deep, graph = (mean_record_bytes(folder / "always", kind) for kind in (Step, Deep, Graph))
+    step, deep, graph = (mean_record_bytes(folder / "scheduled", kind) for kind in (Step, Deep, Graph))
     sizes = f"  bytes: {step:,.0f} a guarded step, {deep:,.0f} a deep step and {graph:,.0f} more when its graph is new"
     if "msprobe" in median:
         sizes += f"; msprobe {sum(file.stat().st_size for file in folder.glob('msprobe/step1/*/*.json')):,}"
