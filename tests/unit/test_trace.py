@@ -4,10 +4,12 @@ import math
 import struct
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+import probe_lsp
 from probe_lsp.analysis.run import Run
 from probe_lsp.errors import TraceError
 from probe_lsp.trace import layout
@@ -152,3 +154,12 @@ def test_reading_a_trace_does_not_import_torch():
     run = Path(__file__).parents[1] / "traces" / "format-1"
     code = f"import sys; from probe_lsp.cli.main import main; main(['report', {str(run)!r}]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("(17 deep)\nFalse\n")
+
+
+def test_the_committed_trace_with_the_records_of_version_0_2_opens_whole():
+    run = Path(__file__).parents[1] / "traces" / "format-1-probe-0.2"
+    kinds = Counter(type(each).__name__ for each in read_records(*layout.processes(run)))
+    added = {"Setup": 3, "Signature": 10, "Weights": 1, "Perturbed": 1, "Spike": 1}
+    assert ({kind: kinds[kind] for kind in added}, kinds.total(), kinds["Gap"]) == (added, 101, 0)
+    assert [(each.rule, each.step) for each in Run(run).report().findings] == [("broadcast", 0), ("loss-spike", 20)]
+    assert [(each.name, each.step) for each in probe_lsp.load("*", run)] == [("tanh", 2), ("loss", 2)]
