@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -8,6 +9,18 @@ import torch
 pytest.register_assert_rewrite("scripting")
 
 from scripting import Scripts  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """`start` adopts every optimizer in the process, so those of earlier tests are hidden from it."""
+    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.unfreeze()
+        if nextitem is None or nextitem.path != item.path:
+            gc.collect()
 
 
 @pytest.fixture
