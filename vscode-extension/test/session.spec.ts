@@ -129,7 +129,7 @@ test("an older run can be pinned", async () => {
 
 test("the trace browser is started on the shown run", async () => {
   await window.command("probe: Open the Trace Browser");
-  await expect(window.terminal).toContainText(new RegExp(`view\\W+${newestRun()}`));
+  await expect(window.terminal).toContainText(new RegExp(`${path.basename(newestRun())}\\s+1 Overview`));
   await window.command("Terminal: Kill All Terminals");
 });
 
