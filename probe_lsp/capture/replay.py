@@ -22,9 +22,10 @@ from probe_lsp.capture.nests import tensors_in, with_tensors
 from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.sites import Sites, Stop
 from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
-from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker, host_copy
+from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.exhibits import Exhibit
+from probe_lsp.numerics.flat import host_copy
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Phase
 

@@ -24,7 +24,7 @@ from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.replayed_calls import ReplayedCalls
 from probe_lsp.capture.sites import Place, Sites, Stop
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.flat import dtype_name, shape_of
+from probe_lsp.numerics.flat import dtype_name, host_copy, shape_of
 from probe_lsp.numerics.statistics import measure
 from probe_lsp.trace.records import Operand, Phase
 
@@ -338,10 +338,6 @@ class Tracker(internals.DispatchMode):
 
 
 MakeTracker = Callable[[Sites, Fence, float, bool], Tracker]
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _storage_of(tensor: Tensor) -> object:

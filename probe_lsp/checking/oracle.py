@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from probe_lsp.checking.trials import Pass, Trial, is_inexact
+from probe_lsp.checking.trials import Pass, Trial
 from probe_lsp.numerics.error_metrics import significant_bits, unit_roundoff
+from probe_lsp.numerics.flat import is_inexact
 
 # How many roundings an honest kernel's error may add up to. A half-precision one cannot be allowed many, or nothing
 # would be left to check; fast exponentials and long formulas in float32 need more.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -18,7 +17,7 @@ from probe_lsp.checking.sizing import LargestTensor
 from probe_lsp.checking.trials import DEGENERATE_SIZE, Argument, Trial, doubled
 from probe_lsp.numerics.exhibits import Indescribable, function_named
 from probe_lsp.trace import pure_functions
-from probe_lsp.trace.calls import Call, Given, Input, Items, Made, Named, Value
+from probe_lsp.trace.calls import Call, Given, Input, Items, Made, Named, Value, extent_of
 
 # In any one tensor that a call is given or makes. The reference keeps a dozen of them, in float64.
 MOST_ELEMENTS = 1 << 23
@@ -76,7 +75,7 @@ class Program:
 
     def fits(self, inputs: Sequence[Input]) -> bool:
         """Whether all of its tensors are small enough, which a run without data tells."""
-        if max((_extent(each) for each in inputs), default=0) > MOST_ELEMENTS:
+        if max((extent_of(each.shape) for each in inputs), default=0) > MOST_ELEMENTS:
             return False
         meta = torch.device("meta")
         try:
@@ -87,7 +86,7 @@ class Program:
                 self.run(tensors, meta, is_widened=True)
         except Exception as error:
             raise Unrunnable("the size of its result cannot be told beforehand") from error
-        return meter.elements <= MOST_ELEMENTS and sum(map(_extent, inputs)) <= 4 * MOST_ELEMENTS
+        return meter.elements <= MOST_ELEMENTS and sum(extent_of(each.shape) for each in inputs) <= 4 * MOST_ELEMENTS
 
     def trial(self, inputs: Sequence[Input], data: list[Tensor], device: torch.device, seed: int) -> Trial:
         arguments = [
@@ -144,10 +143,6 @@ def _constant(name: str) -> Any:
     if name not in pure_functions.CONSTANTS:
         raise Unrunnable("it has an argument that probe does not record")
     return getattr(torch, name)
-
-
-def _extent(described: Input) -> int:
-    return math.prod(size or 1 for size in described.shape)
 
 
 def _placement(described: Input) -> layouts.Placement:

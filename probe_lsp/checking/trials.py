@@ -13,6 +13,7 @@ from torch import Tensor
 
 from probe_lsp.checking import layouts, values
 from probe_lsp.checking.layouts import CONTIGUOUS, Placement
+from probe_lsp.numerics.flat import is_inexact
 from probe_lsp.numerics.torch_internals import version_of
 
 OnTensors = Callable[[list[Tensor]], Any]
@@ -137,10 +138,6 @@ def doubled(data: list[Tensor], along: list[list[bool]]) -> Iterator[list[Tensor
 
 def has_same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.detach().reshape(-1).view(torch.uint8), other.detach().reshape(-1).view(torch.uint8))
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _tensors_of(result: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from probe_lsp.analysis.phrases import plural
-from probe_lsp.analysis.run import Run
+from probe_lsp.analysis.run import FINISHED, Run
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.trace.control import read_control, write_control
 
@@ -16,7 +16,7 @@ def ask(run: Run, request: str, steps: int = 1, modes: str = "") -> str:
     """Return what will happen, in words."""
     if request not in REQUESTS:
         raise OptionError(f"a run can be asked for {', '.join(REQUESTS)}, not for {request!r}")
-    if (state := run.state) in ("ended", "died"):
+    if (state := run.state) in FINISHED:
         raise TraceError(f"run {run.path.name} has {state}")
     if run.path.is_symlink():
         raise TraceError(f"{run.path} is a link: name the run itself")

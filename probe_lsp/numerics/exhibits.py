@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.flat import dtype_name
+from probe_lsp.numerics.flat import dtype_name, host_copy
 from probe_lsp.trace import calls, pure_functions
 from probe_lsp.trace.calls import Call, Claim, Given, Input, Items, Made, Named, Recipe, Value
 
@@ -219,7 +219,7 @@ def _names() -> dict[Callable[..., Any], str]:
 
 
 def _storable(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    copy = host_copy(tensor)
     return torch.view_as_real(copy.resolve_conj()) if copy.is_complex() else copy
 
 

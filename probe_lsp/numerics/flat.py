@@ -23,6 +23,14 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested or (type(tensor) is not torch.Tensor and is_lazy(tensor)) else tuple(tensor.shape)
 
 
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
 def is_readable_as_it_is(tensor: torch.Tensor) -> bool:
     """Whether it is a contiguous run of a common float type, which spares it `flatten`'s many questions."""
     try:

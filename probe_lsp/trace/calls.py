@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
@@ -20,6 +21,11 @@ Claim = Literal["nonfinite", "imprecise", "nondeterministic"]
 Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=MOST_DIMENSIONS)]
+
+
+def extent_of(shape: tuple[int, ...]) -> int:
+    """Its elements, with an empty dimension counted as 1."""
+    return math.prod(size or 1 for size in shape)
 
 
 class _Part(msgspec.Struct, array_like=True, frozen=True):

@@ -15,13 +15,13 @@ from probe_lsp.capture.perturbation import variants
 from probe_lsp.capture.perturbation.exhibit import Chain, operands_of
 from probe_lsp.capture.perturbation.layouts import layouts_of
 from probe_lsp.capture.perturbation.measuring import sampled_error, some_rows, whole_error
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, is_plain
 from probe_lsp.capture.perturbation.results import Results
 from probe_lsp.capture.perturbation.shadows import exactly_widened
 from probe_lsp.capture.perturbation.side_run import Pass, Scope, Where
 from probe_lsp.capture.perturbation.variants import largest_error
 from probe_lsp.numerics.error_metrics import significant_bits
-from probe_lsp.numerics.flat import dtype_name
+from probe_lsp.numerics.flat import dtype_name, is_inexact
 from probe_lsp.trace.records import Severity
 
 # The copies for one variant, in bytes for each element of the call: a wider dtype, or a layout with gaps.

@@ -13,9 +13,10 @@ from torch.nn import Module
 
 from probe_lsp.analysis.phrases import plural
 from probe_lsp.capture.models import Models
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, is_plain
 from probe_lsp.capture.perturbation.shadows import Shadows
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import is_inexact
 from probe_lsp.perturbation_plan import FixPattern
 
 

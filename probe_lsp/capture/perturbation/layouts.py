@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact
+from probe_lsp.capture.perturbation.operation import Operation
+from probe_lsp.numerics.flat import is_inexact
 
 # A variant may read, and its conversions may move, this many times the bytes that the call itself touches.
 MOST_WORK = 4

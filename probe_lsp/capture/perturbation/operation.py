@@ -13,7 +13,7 @@ from torch import Tensor
 from probe_lsp.analysis import operators
 from probe_lsp.capture import ambient
 from probe_lsp.numerics import torch_internals as internals
-from probe_lsp.numerics.flat import PLAIN_TYPES
+from probe_lsp.numerics.flat import PLAIN_TYPES, is_inexact
 
 # One rounding may change their result altogether, or they have several right results. The program's own is taken.
 _DISCONTINUOUS = re.compile(
@@ -69,10 +69,6 @@ def traits_of(op: Any) -> Traits:
         is_seeded or is_custom,
         not is_custom and "backward" not in raw_name and bool(re.search("norm|attention|rnn|lstm|gru|_loss", name)),
     )
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def is_plain(tensor: Tensor) -> bool:

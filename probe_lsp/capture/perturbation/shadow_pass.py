@@ -11,13 +11,13 @@ from torch import Tensor
 from probe_lsp.analysis.precision_trail import Link, Suspect, suspect_at, tolerance
 from probe_lsp.capture.perturbation.exhibit import Chain
 from probe_lsp.capture.perturbation.measuring import error_of, sample, sampled_error, typical_error
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, is_plain
 from probe_lsp.capture.perturbation.results import Results
 from probe_lsp.capture.perturbation.shadows import Shadow, Shadows
 from probe_lsp.capture.perturbation.side_run import Pass, Scope, Where
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.error_metrics import significant_bits
-from probe_lsp.numerics.flat import dtype_name
+from probe_lsp.numerics.flat import dtype_name, is_inexact
 
 _JOINS = ("copy", "cat", "stack")
 LEAST_SHARE_OF_WRONG_INTEGERS = 0.01

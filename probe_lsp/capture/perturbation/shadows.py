@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from probe_lsp.analysis.precision_trail import Link
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, is_plain
+from probe_lsp.numerics.flat import is_inexact
 
 _WIDE_BYTES = 8
 

@@ -16,11 +16,12 @@ from probe_lsp.capture import ambient, collectives
 from probe_lsp.capture.fence import Refusal
 from probe_lsp.capture.models import parameters_of
 from probe_lsp.capture.nests import tensors_in
-from probe_lsp.capture.perturbation.operation import Operation, flattened, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, flattened, is_plain
 from probe_lsp.capture.replay import Replay, Request
 from probe_lsp.capture.tape import Call, Use, ancestors, sources_of
 from probe_lsp.capture.tracker import Tracker
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import is_inexact
 from probe_lsp.selection import Names
 from probe_lsp.trace.records import Phase
 

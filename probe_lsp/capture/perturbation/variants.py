@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from probe_lsp.capture.perturbation.measuring import whole_error
-from probe_lsp.capture.perturbation.operation import Operation, is_inexact, is_plain
+from probe_lsp.capture.perturbation.operation import Operation, is_plain
 from probe_lsp.capture.perturbation.shadows import exactly_widened, widest
 from probe_lsp.numerics.error_metrics import significant_bits
+from probe_lsp.numerics.flat import is_inexact
 
 # A prime, so that the pattern does not line up with a tensor's rows.
 _PATTERN_LENGTH = 8191
