@@ -13,7 +13,7 @@ BENCHMARKS := statistics_speed footprint step_time distributed_step recording pe
 .PHONY: demo test test-slow lint bench vsix lint-extension test-editor editor-tools
 
 demo: .venv/.runtime
-	$(BIN)/probe run examples/vae.py
+	$(BIN)/probe demo
 
 test: lint
 	$(BIN)/pytest -q -n 3 --dist worksteal

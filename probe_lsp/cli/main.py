@@ -27,8 +27,11 @@ COMMANDS = {
     "hook": "switch the dormant start-up hook on or off for this Python",
     "daemon": "hook a project's training processes as they appear",
     "lsp": "serve findings to an editor",
+    "demo": "see probe find a NaN in a small model",
+    "doctor": "say what works on this machine, and how to mend the rest",
 }
 EXAMPLE = """example:
+  probe demo                      see it work
   probe run train.py --lr 3e-4    train as usual; a NaN is reported on the line that made it
   probe report                    show the findings again"""
 

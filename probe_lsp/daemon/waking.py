@@ -25,7 +25,7 @@ _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 def wake(process: psutil.Process) -> None:
-    if _has_dormant_hook(process):
+    if has_dormant_hook(process):
         process.send_signal(signal.SIGURG)
         return
     # An exception that left the pending call would be raised in the training loop.
@@ -50,7 +50,7 @@ def start_detached(module: str, *arguments: str, **streams: Any) -> subprocess.P
     return subprocess.Popen(command, cwd=PACKAGE.parent, start_new_session=True, **streams)
 
 
-def _has_dormant_hook(process: psutil.Process) -> bool:
+def has_dormant_hook(process: psutil.Process) -> bool:
     if sys.platform != "linux":
         # Nothing shows the hook there, and the signal does nothing without it.
         return not (hasattr(sys, "remote_exec") and os.geteuid() == 0)

@@ -23,17 +23,21 @@ _LEAST_SHARE = 8 * _BLOCK
 _MOST_PROGRAMS = 1024
 
 
-@functools.cache
 def kernel_runs_on(device: torch.device) -> bool:
+    return kernel_fault(device) is None
+
+
+@functools.cache
+def kernel_fault(device: torch.device) -> str | None:
     """Triton may be missing, or lack the C compiler that it needs; plain torch then does the work."""
     try:
         # Triton's notices about its own defaults are not the program's business.
         with warnings.catch_warnings(action="ignore"), internals.unobserved():
             queue = KernelQueue(device)
             queue.add(torch.ones(2, dtype=torch.float32, device=device))
-            return bool(queue.read()[0, 2] == 2)
-    except Exception:
-        return False
+            return None if queue.read()[0, 2] == 2 else "the kernel gave a wrong sum"
+    except Exception as error:
+        return repr(error)
 
 
 @functools.cache

@@ -1,0 +1,67 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+README = Path(__file__).parents[2] / "README.md"
+
+
+def verdicts(output):
+    return {subject.strip(): state for state, subject in re.findall(r"^(ok|limited|broken) +(.{12})", output, re.M)}
+
+
+def test_the_demo_prints_what_the_readme_shows_and_leaves_a_run_to_open(shell, tmp_path):
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user was imported')")
+    demo = shell("python", "-P", "-m", "probe_lsp", "demo")
+    assert demo.returncode == 0, demo.stderr
+    shown = README.read_text().split("```\n")[1].splitlines()
+    # The last digits of a mean differ from one processor to the next.
+    assert [line for line in shown if line not in demo.stderr and "inputs:" not in line] == []
+    (tmp_path / "random.py").unlink()
+    [finding] = json.loads(shell("probe", "report", "--format", "json").stdout)["findings"]
+    assert finding["file"] == str(tmp_path / "probe_demo.py")
+
+
+def test_the_demo_neither_runs_nor_overwrites_another_script_of_its_name(shell, tmp_path):
+    (tmp_path / "probe_demo.py").write_text("print('mine')")
+    demo = shell("probe", "demo")
+    assert (demo.returncode, demo.stdout, (tmp_path / "probe_demo.py").read_text()) == (1, "", "print('mine')")
+    assert "probe_demo.py is here already" in demo.stderr
+
+
+@pytest.mark.skipif(not shutil.which("linux32"), reason="needs a way to look like a machine without ptrace")
+def test_the_doctor_finds_that_training_works_and_says_how_to_attach_without_ptrace(tmp_path):
+    environment = os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])
+    doctor = subprocess.run(
+        ["linux32", sys.executable, "-m", "probe_lsp", "doctor"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    states = verdicts(doctor.stdout)
+    assert (doctor.returncode, states.pop("attach"), set(states.values())) == (0, "limited", {"ok"}), doctor.stdout
+    assert "run on cpu" in states
+    assert re.search(r"only on x86-64 Linux\n +help: run `probe hook on`", doctor.stdout)
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_doctor_names_each_thing_that_is_broken_and_goes_on(shell, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "torch.py").write_text("raise ImportError('libcudart.so.13: cannot open shared object file')")
+    (tmp_path / "site" / "textual.py").write_text("")
+    (tmp_path / "pyproject.toml").write_text("[tool.probe]\ndeep = 'often'\n")
+    (tmp_path / ".probe").write_text("")
+    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    doctor = shell("probe", "doctor", env={"PYTHONPATH": path, "PATH": ""})
+    broken = dict.fromkeys(["settings", "traces", "torch", "view"], "broken")
+    assert verdicts(doctor.stdout) == broken | {"PATH": "limited", "lsp": "ok", "file events": "ok"}, doctor.stdout
+    assert (doctor.returncode, doctor.stdout.count("help: "), doctor.stderr) == (1, 5, "")
+    assert "libcudart.so.13" in doctor.stdout
+    assert "'often'" in doctor.stdout
