@@ -18,7 +18,8 @@ from probe_lsp.analysis.repro_script import script_for
 from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import Printer
 from probe_lsp.errors import OptionError, ProbeError
-from probe_lsp.trace.calls import Given, Input, Made, Recipe, extent_of
+from probe_lsp.trace.calls import Given, Input, Made, Recipe
+from probe_lsp.trace.limits import extent_of
 from probe_lsp.trace.records import Finding
 from probe_lsp.trace.tensor_files import saved_recipe
 
@@ -92,7 +93,7 @@ def _drawn(call: RecordedCall, finding: Finding) -> tuple[Recipe, bytes]:
     is_backward = finding.phase == "backward"
     operands = [*call.operands, *[call.gradient] * is_backward]
     shapes = [each.shape for each in operands]
-    if any(size < 0 for shape in shapes for size in shape) or sum(map(extent_of, shapes)) > MOST_DRAWN_ELEMENTS:
+    if sum(map(extent_of, shapes)) > MOST_DRAWN_ELEMENTS:
         raise NoRepro(f"the inputs of finding {finding.id} were not saved, and are too large to draw")
     described = [*call.signature.inputs, *[Input(call.gradient.dtype, ())] * is_backward]
     inputs = tuple(

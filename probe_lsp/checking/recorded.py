@@ -17,7 +17,8 @@ from probe_lsp.checking.sizing import LargestTensor
 from probe_lsp.checking.trials import DEGENERATE_SIZE, Argument, Trial, doubled
 from probe_lsp.numerics.exhibits import Indescribable, function_named
 from probe_lsp.trace import pure_functions
-from probe_lsp.trace.calls import Call, Given, Input, Items, Made, Named, Value, extent_of
+from probe_lsp.trace.calls import Call, Given, Input, Items, Made, Named, Value
+from probe_lsp.trace.limits import extent_of
 
 # In any one tensor that a call is given or makes. The reference keeps a dozen of them, in float64.
 MOST_ELEMENTS = 1 << 23

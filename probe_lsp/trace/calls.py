@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
-import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
+
+from probe_lsp.trace.limits import Count, Name, Number, Shaped
 
 MOST_DIMENSIONS = 16
 MOST_ITEMS = 256
@@ -19,13 +20,7 @@ RECIPE_KEY = "probe.recipe"
 
 Claim = Literal["nonfinite", "imprecise", "nondeterministic"]
 Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
-Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=MOST_DIMENSIONS)]
-
-
-def extent_of(shape: tuple[int, ...]) -> int:
-    """Its elements, with an empty dimension counted as 1."""
-    return math.prod(size or 1 for size in shape)
 
 
 class _Part(msgspec.Struct, array_like=True, frozen=True):
@@ -79,7 +74,7 @@ class Call(_Part, frozen=True):
             pending += reversed(value.items) if isinstance(value, Items) else ()
 
 
-class Input(_Part, frozen=True):
+class Input(Shaped, frozen=True):
     dtype: Text
     shape: Sizes
     # None if it is contiguous.
@@ -108,8 +103,8 @@ Inputs = Annotated[tuple[Input, ...], Meta(max_length=MOST_ITEMS)]
 class Signature(_Tagged, frozen=True):
     """A record: the exact form of a call that deep steps' graphs have as `op` at `site`."""
 
-    site: int
-    op: str
+    site: Number
+    op: Name
     call: Call
     inputs: Inputs
 

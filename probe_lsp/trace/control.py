@@ -9,18 +9,19 @@ import msgspec
 
 from probe_lsp.errors import TraceError
 from probe_lsp.trace.framing import read_single, write_single
+from probe_lsp.trace.limits import Count, Name
 
 CONTROL = "control.msgpack"
 
 
 class Control(msgspec.Struct, frozen=True):
     # How many were ever asked for, so that each process can tell how many it still owes.
-    deep_steps: int = 0
+    deep_steps: Count = 0
     paused: bool = False
     # Of any kind, so that ranks can tell whether they are answering the same one.
-    requests: int = 0
-    perturbed_steps: int = 0
-    perturb_modes: str = ""
+    requests: Count = 0
+    perturbed_steps: Count = 0
+    perturb_modes: Name = ""
 
 
 def read_control(run: Path) -> Control:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 
@@ -17,6 +18,12 @@ from probe_lsp.trace import layout
 # 1: the first format.
 FORMAT_VERSION = 1
 LARGEST_RECORD = 64 << 20
+# In bytes, for the next sound frame after damage. What lies beyond is given up.
+LONGEST_SEARCH = 4 * LARGEST_RECORD
+_SEARCHED_FOR_A_BYTE = 256
+_COST_OF_A_FALSE_MARKER = 2048
+_WINDOW = 1 << 16
+_LONGEST_MATCH = 64
 
 _SIGNATURE = b"PROBE\n"
 # The version is written twice, so that damage is not mistaken for a newer format.
@@ -57,27 +64,58 @@ class FrameReader(Generic[T]):
         self._find = re.compile(_MARKER + (rb".{8}(?:\xdc..|.)(?:%b)" % tags if kinds else b""), re.DOTALL).search
 
     def __iter__(self) -> Iterator[T]:
-        with self.path.open("rb") as file:
-            self._check_version(file.read(_PREAMBLE.size))
-            base = file.seek(max(self.offset, _PREAMBLE.size))
-            data = file.read()
-        view = memoryview(data)
-        expected = search_from = 0
-        while found := self._find(data, search_from):
-            start = found.start()
-            if (payload := _payload_at(view, start)) is None:
-                search_from = start + 1
-                continue
-            self.damaged += start != expected
-            expected = search_from = start + _FRAME.size + len(payload)
-            self.offset = base + expected
-            try:
-                yield self._decode(payload)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self.damaged += 1
-        self.damaged += not _is_torn(view[expected:])
+        if layout.is_own_file(self.path):
+            with self.path.open("rb", buffering=_WINDOW) as file:
+                self._check_version(file.read(_PREAMBLE.size))
+                yield from self._records(file, os.fstat(file.fileno()).st_size)
+        else:
+            self.damaged += os.path.lexists(self.path)
+        self.damaged *= not self._is_selective
+
+    def _records(self, file: BinaryIO, size: int) -> Iterator[T]:
+        self.offset = max(self.offset, _PREAMBLE.size)
+        read, decode, unpack, crc32 = file.read, self._decode, _FRAME.unpack, zlib.crc32
+        # Each false marker claims a payload to check, so unbounded they would cost the square of the file's size.
+        patience = min(LONGEST_SEARCH, _SEARCHED_FOR_A_BYTE * size)
+        torn_at = size
+        for start in self._markers(file, size):
+            file.seek(start)
+            while len(head := read(_FRAME.size)) == _FRAME.size:
+                marker, length, checksum = unpack(head)
+                end = start + _FRAME.size + length
+                if marker != _MARKER or length > LARGEST_RECORD:
+                    break
+                if end > size:
+                    torn_at = min(torn_at, start)
+                    break
+                if crc32(payload := read(length)) != checksum:
+                    patience -= length
+                    break
+                if start != self.offset:
+                    self.damaged, torn_at = self.damaged + 1, size
+                self.offset = start = end
+                try:
+                    yield decode(payload)
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, MemoryError):
+                    self.damaged += 1
+                if self._is_selective:
+                    break
+            patience -= _COST_OF_A_FALSE_MARKER * (start != self.offset)
+            if patience < 0:
+                break
+        self.damaged += size - self.offset >= _FRAME.size and torn_at != self.offset
         if self._is_selective:
-            self.damaged, self.offset = 0, base + _start_of_last_frame(data, expected)
+            self.offset = max(self.offset, min(torn_at, size - _LONGEST_MATCH))
+
+    def _markers(self, file: BinaryIO, size: int) -> Iterator[int]:
+        """Where a frame may start, never before `offset`."""
+        base = self.offset
+        while base < min(size, self.offset + LONGEST_SEARCH):
+            file.seek(base)
+            window, start = file.read(_WINDOW + _LONGEST_MATCH), -1
+            while (found := self._find(window, max(start + 1, self.offset - base))) and found.start() < _WINDOW:
+                yield base + (start := found.start())
+            base = max(base + _WINDOW, self.offset)
 
     def _check_version(self, preamble: bytes) -> None:
         if len(preamble) < _PREAMBLE.size:
@@ -91,33 +129,8 @@ class FrameReader(Generic[T]):
 
 def read_single(path: Path, kind: type[T]) -> T | None:
     """Of a file that holds one value; None if that is missing or damaged."""
-    return next(iter(FrameReader[T](path, kind)), None) if layout.stamp_of(path) else None
+    return next(iter(FrameReader[T](path, kind)), None)
 
 
 def write_single(path: Path, value: object) -> None:
     layout.replace_file(path, PREAMBLE + frame(value))
-
-
-def _start_of_last_frame(data: bytes, start: int) -> int:
-    """Of the last whole one after `start`: a selective reader need not search what lies before it again."""
-    end = len(data)
-    while (end := data.rfind(_MARKER, start, end)) >= 0:
-        if _payload_at(memoryview(data), end) is not None:
-            return end
-    return start
-
-
-def _payload_at(view: memoryview, start: int) -> memoryview | None:
-    if start + _FRAME.size > len(view):
-        return None
-    _, length, checksum = _FRAME.unpack_from(view, start)
-    payload = view[start + _FRAME.size : start + _FRAME.size + length]
-    return payload if len(payload) == length <= LARGEST_RECORD and zlib.crc32(payload) == checksum else None
-
-
-def _is_torn(tail: memoryview) -> bool:
-    """Whether the bytes after the last whole record could be the start of one that is still being written."""
-    if len(tail) < _FRAME.size:
-        return True
-    marker, length, _ = _FRAME.unpack_from(tail)
-    return bool(marker == _MARKER and len(tail) - _FRAME.size < length <= LARGEST_RECORD)

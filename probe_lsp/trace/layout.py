@@ -41,6 +41,12 @@ def stamp_of(path: Path) -> Stamp | None:
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
+def is_own_file(path: Path) -> bool:
+    """An ordinary one that is no link, nor in a process's folder that is: a link in a clone may lead anywhere."""
+    is_linked = path.is_symlink() or (path.parent.name.startswith("rank") and path.parent.is_symlink())
+    return not is_linked and stamp_of(path) is not None
+
+
 def is_run_name(name: str) -> bool:
     return bool(_RUN_NAME.fullmatch(name))
 

@@ -10,6 +10,7 @@ import msgspec
 
 from probe_lsp.errors import TraceError
 from probe_lsp.trace.framing import read_single, write_single
+from probe_lsp.trace.limits import Many
 from probe_lsp.trace.records import Finding
 
 
@@ -30,8 +31,8 @@ class Merged(msgspec.Struct, frozen=True):
     processes: int
     steps: int
     deep_steps: int
-    gaps: list[str]
-    findings: list[Finding]
+    gaps: Many[str]
+    findings: Many[Finding]
 
 
 Mark = TypeVar("Mark", Launcher, Merged)

@@ -9,8 +9,8 @@ from typing import Literal
 
 import msgspec
 
-from probe_lsp.trace import layout
 from probe_lsp.trace.framing import FrameReader
+from probe_lsp.trace.limits import Count, Many, Name, Number, Shape, Shaped
 from probe_lsp.trace.stats import Packed
 
 RECORDED = "recorded.msgpack"
@@ -41,7 +41,7 @@ class Argument(_Part, frozen=True):
     """An input or output, such as `0`, `1.logits` or `weight`: the tensor in this row, or else a plain value."""
 
     name: str
-    row: int | None
+    row: Number | None
     plain: Plain = None
 
 
@@ -50,44 +50,44 @@ class RecordedCall(_Part, frozen=True):
 
     kind: Kind
     name: str
-    module: str
-    site: int
-    depth: int
-    sides: int
+    module: Name
+    site: Number
+    depth: Count
+    sides: Number
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     token: int | None = None
 
 
-class Row(_Part, frozen=True):
+class Row(Shaped, frozen=True):
     """A tensor as it was at one time, or one backward pass's gradient of an earlier row.
 
     `node` is the tensor's in the step's graph, if the step is deep.
     """
 
-    dtype: str
-    shape: tuple[int, ...]
-    node: int | None = None
-    gradient_of: int | None = None
+    dtype: Name
+    shape: Shape
+    node: Number | None = None
+    gradient_of: Number | None = None
 
 
 class Outline(_Record, frozen=True):
     """Calls in the order in which they began. It is written again only when it has changed."""
 
-    id: int
-    calls: list[RecordedCall]
-    rows: list[Row]
+    id: Number
+    calls: Many[RecordedCall]
+    rows: Many[Row]
 
 
 class Recorded(_Record, frozen=True):
     """The values of a step, or of a part of one. Each list has an item for every row, or is empty."""
 
-    step: int
-    outline: int
+    step: Number
+    outline: Number
     stats: Packed
-    checksums: list[int | None] = []
+    checksums: Many[int | None] = []
     # The number of the file that holds the tensor, under its row's number, or `LEFT_OUT`.
-    files: list[int | None] = []
+    files: Many[Number | None] = []
 
 
 def tensor_file(process: Path, number: int) -> Path:
@@ -98,8 +98,6 @@ def read_recorded(
     process: Path, on_damage: Callable[[str], object] = lambda gap: None
 ) -> Iterator[tuple[Outline, Recorded]]:
     """In the order of writing."""
-    if layout.stamp_of(process / RECORDED) is None:
-        return
     reader = FrameReader[Outline | Recorded](process / RECORDED, Outline | Recorded)
     outline = None
     for record in reader:

@@ -6,16 +6,20 @@ Records are stored as arrays, so a field is only ever added at the end, with a d
 from __future__ import annotations
 
 import zlib
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 from probe_lsp.trace.calls import Signature
+from probe_lsp.trace.limits import LONGEST_LIST, ByName, Count, Many, Name, Number, Position, Shape, Shaped
 from probe_lsp.trace.sketches import Setup, Sketch
 from probe_lsp.trace.stats import Packed, Stats
 
 Severity = Literal["error", "warning", "info"]
 Phase = Literal["forward", "backward", "update"]
+# `unreadable` is a file that its writer may yet finish.
+GapKind = Literal["unwatched", "damaged", "unreadable"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 # In characters. A longer file gets no snapshot.
 LARGEST_SOURCE = 2 << 20
@@ -32,28 +36,28 @@ class _Record(msgspec.Struct, array_like=True, frozen=True, tag=str.lower):
 class Location(_Part, frozen=True):
     """An expression. Lines and columns are 1-based characters, and the end column is one past its last."""
 
-    file: str
-    line: int
-    column: int
-    end_line: int
-    end_column: int
-    text: str
+    file: Name
+    line: Position
+    column: Position
+    end_line: Position
+    end_column: Position
+    text: Name
 
 
 class Header(_Record, frozen=True):
-    rank: int
-    world_size: int
-    pid: int
-    host: str
+    rank: Number
+    world_size: Count
+    pid: Number
+    host: Name
     started: float
-    program: str
-    directory: str
-    versions: dict[str, str]
-    deep: str
+    program: Name
+    directory: Name
+    versions: ByName[str]
+    deep: Name
 
 
 class Source(_Record, frozen=True):
-    file: str
+    file: Name
     deflated: bytes
 
     def lines(self) -> list[str]:
@@ -69,7 +73,7 @@ class Source(_Record, frozen=True):
 class Site(_Record, frozen=True):
     """Where a call was made: the innermost frames in the user's project and, below that, in a library."""
 
-    id: int
+    id: Number
     user: Location | None
     library: Location | None
 
@@ -77,90 +81,90 @@ class Site(_Record, frozen=True):
 class Model(_Record, frozen=True):
     """The path and class name of each module under a root module, parents first."""
 
-    modules: list[tuple[str, str]]
+    modules: Many[tuple[Name, Name]]
     # For each module: the name in its `class` statement, unless that is torch's, and the site where it was built.
-    classes: list[Location | None] = []
-    built: list[int | None] = []
+    classes: Many[Location | None] = []
+    built: Many[Number | None] = []
 
 
 class Parameters(_Record, frozen=True):
-    id: int
-    names: list[str]
+    id: Number
+    names: Many[Name]
 
 
 class Step(_Record, frozen=True):
-    number: int
+    number: Number
     time: float
     training: bool
     loss: float | None = None
     loss_scale: float | None = None
     skipped: bool = False
     # For each set of parameters that got gradients: its id and their gradient norms, before unscaling.
-    gradient_norms: list[tuple[int, Packed]] = []
+    gradient_norms: Many[tuple[Number, Packed]] = []
 
 
-class GraphNode(_Part, frozen=True):
+class GraphNode(Shaped, frozen=True):
     """One tensor of a deep step. `inputs` are earlier nodes, or the call's numbers as floats."""
 
-    op: str
-    site: int
-    module: str
-    inputs: tuple[int | float, ...]
-    dtype: str
-    shape: tuple[int, ...]
+    op: Name
+    site: Number
+    module: Name
+    inputs: Annotated[tuple[Number | float, ...], Meta(max_length=LONGEST_LIST)]
+    dtype: Name
+    shape: Shape
 
 
 class Graph(_Record, frozen=True):
-    id: int
-    nodes: list[GraphNode]
+    id: Number
+    nodes: Many[GraphNode]
     # How often each module was called.
-    calls: dict[str, int] = {}
+    calls: ByName[Count] = {}
     # The nodes that outermost calls of modules returned.
-    outputs: list[int] = []
+    outputs: Many[Number] = []
 
 
-class Weight(_Part, frozen=True):
+class Weight(Shaped, frozen=True):
     """`slot` is its place in a step's gradient norms, if a model has registered it. `updater` is its optimizer."""
 
-    name: str
-    module: str
-    dtype: str
-    shape: tuple[int, ...]
-    site: int | None
-    slot: tuple[int, int] | None
-    updater: int | None
+    name: Name
+    module: Name
+    dtype: Name
+    shape: Shape
+    site: Number | None
+    slot: tuple[Number, Number] | None
+    updater: Number | None
     training: bool
 
 
 class Updater(_Part, frozen=True):
     """An optimizer, with the sites where it was built and where it steps."""
 
-    name: str
-    built: int | None
-    stepped: int | None
+    name: Name
+    built: Number | None
+    stepped: Number | None
     # False if it may make up for rounding, as master weights, Kahan summation and stochastic rounding do.
     rounds_each_step: bool
 
 
 class Weights(_Record, frozen=True):
-    id: int
-    weights: list[Weight]
-    updaters: list[Updater]
+    id: Number
+    weights: Many[Weight]
+    updaters: Many[Updater]
 
 
 class Updates(_Part, frozen=True):
     """A row of `UpdateStats` for each weight in the `Weights` with this id, after so many backward passes."""
 
-    weights: int
-    passes: int
+    weights: Number
+    passes: Count
     rows: Packed
 
 
 class Deep(_Record, frozen=True):
     """A row of statistics for each node of a graph, and another for its gradient."""
 
-    step: int
-    graph: int
+    step: Number
+    graph: Number
     values: Packed
     gradients: Packed
     faulty: bool
@@ -171,8 +175,8 @@ class Deep(_Record, frozen=True):
 class LayerAtSpike(_Part, frozen=True):
     """The root mean square of a module's output: for the samples that made a spike, and for the others."""
 
-    module: str
-    site: int
+    module: Name
+    site: Number
     blamed: float
     others: float
 
@@ -180,15 +184,15 @@ class LayerAtSpike(_Part, frozen=True):
 class Spike(_Record, frozen=True):
     """A loss far above the recent ones, and what a replay showed. `rows` of the batch make up `share` of it."""
 
-    step: int
+    step: Number
     loss: float
     recent_high: float
     highest: float
-    site: int
-    batch_size: int = 0
-    rows: list[int] = []
+    site: Number
+    batch_size: Count = 0
+    rows: Many[Number] = []
     share: float = 0.0
-    layers: list[LayerAtSpike] = []
+    layers: Many[LayerAtSpike] = []
     obstacle: str | None = None
 
 
@@ -198,16 +202,16 @@ class PerturbedCall(_Part, frozen=True):
     For `layout`, `variant` names the layout, `seconds` is its time and `own_seconds` that of the call as it was.
     """
 
-    site: int
-    module: str
-    op: str
+    site: Number
+    module: Name
+    op: Name
     phase: Phase
-    dtype: str
-    calls: int
+    dtype: Name
+    calls: Count
     error: float
     input_error: float
     bits_lost: float
-    variant: str = ""
+    variant: Name = ""
     seconds: float = 0.0
     own_seconds: float = 0.0
 
@@ -215,11 +219,11 @@ class PerturbedCall(_Part, frozen=True):
 class Perturbed(_Record, frozen=True):
     """One mode's results for one step: each call's error, each module's, and how many calls a limit left out."""
 
-    step: int
-    mode: str
-    calls: list[PerturbedCall]
-    modules: dict[str, float]
-    skipped: int = 0
+    step: Number
+    mode: Name
+    calls: Many[PerturbedCall]
+    modules: ByName[float]
+    skipped: Count = 0
 
 
 class Related(_Part, frozen=True):
@@ -227,19 +231,19 @@ class Related(_Part, frozen=True):
     message: str
 
 
-class Operand(_Part, frozen=True):
-    dtype: str
-    shape: tuple[int, ...]
+class Operand(Shaped, frozen=True):
+    dtype: Name
+    shape: Shape
     stats: Stats
 
 
 class Finding(_Record, frozen=True):
-    id: str
-    rule: str
+    id: Name
+    rule: Name
     severity: Severity
-    step: int
-    last_step: int
-    rank: int
+    step: Number
+    last_step: Number
+    rank: Number
     phase: Phase
     what: str
     remedy: str
@@ -247,36 +251,37 @@ class Finding(_Record, frozen=True):
     library: Location | None = None
     # False when the location is only the call that surrounds the fault.
     exact: bool = True
-    module: str | None = None
-    op: str | None = None
-    notes: list[str] = []
-    inputs: list[Operand] = []
-    rows: list[int] = []
-    related: list[Related] = []
-    tensors: str | None = None
-    count: int = 1
+    module: Name | None = None
+    op: Name | None = None
+    notes: Many[str] = []
+    inputs: Many[Operand] = []
+    rows: Many[Number] = []
+    related: Many[Related] = []
+    tensors: Name | None = None
+    count: Count = 1
     # The id of an inexact finding that this one has now located.
-    replaces: str | None = None
+    replaces: Name | None = None
 
 
 class Repeat(_Record, frozen=True):
     """A finding, or what follows from it, was seen in `times` more steps, the last of them `step`."""
 
-    finding: str
-    step: int
-    times: int = 1
+    finding: Name
+    step: Number
+    times: Count = 1
 
 
 class Gap(_Record, frozen=True):
     text: str
+    kind: GapKind = "unwatched"
 
 
 class Omitted(_Record, frozen=True):
     """Stands for routine records that were thinned out, or dropped while the disk was slow."""
 
-    steps: int = 0
-    inference_steps: int = 0
-    deep_steps: int = 0
+    steps: Count = 0
+    inference_steps: Count = 0
+    deep_steps: Count = 0
 
 
 class End(_Record, frozen=True):

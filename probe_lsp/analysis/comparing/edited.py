@@ -12,6 +12,7 @@ from probe_lsp.analysis.comparing.trails import Trail
 from probe_lsp.source.edits import Edits, span_of
 from probe_lsp.source.files import LEAST_LIKENESS, likeness
 from probe_lsp.source.syntax import Syntax
+from probe_lsp.trace.limits import LONGEST_NAME
 from probe_lsp.trace.records import Location, Site
 
 LONGEST_CHAIN_OF_NAMES = 4
@@ -80,7 +81,7 @@ class Edited:
         if not (site and place and file and old and new):
             return site
         start, end = Edits(old, new).follow(span_of(place)).span
-        text = new[start.line].rstrip("\r\n")
+        text = new[start.line].rstrip("\r\n")[:LONGEST_NAME]
         return Site(
             -1, Location(file, start.line + 1, start.column + 1, end.line + 1, end.column + 1, text), site.library
         )
@@ -134,9 +135,8 @@ def _statements(file: str, lines: Sequence[str]) -> list[Statement]:
     for node in nodes:
         if isinstance(node, ast.stmt) and (parts := _head(node)):
             start, end = syntax.span(node).start, syntax.span(parts[-1]).end
-            place = Location(
-                file, start.line + 1, start.column + 1, end.line + 1, end.column + 1, syntax.lines[start.line]
-            )
+            text = syntax.lines[start.line][:LONGEST_NAME]
+            place = Location(file, start.line + 1, start.column + 1, end.line + 1, end.column + 1, text)
             reads = frozenset(name for part in parts for name in _names(part)) - unfollowed
             changes = frozenset(_changed_by(node)) - unfollowed
             statements.append(Statement(place, " ".join(map(ast.dump, parts)), changes, reads, _matters(node)))

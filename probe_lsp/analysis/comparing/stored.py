@@ -30,7 +30,7 @@ class StoredComparison:
         if self._stamp != known:
             self._findings = []
             with suppress(OSError, TraceError):
-                self._findings = list(FrameReader[Finding](self._path, Finding)) if self._stamp else []
+                self._findings = list(FrameReader[Finding](self._path, Finding))
         return self._stamp != known
 
     def added_to(self, report: Report) -> Report:

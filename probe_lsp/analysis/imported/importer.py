@@ -79,7 +79,7 @@ class Importer:
         try:
             step = None if files.main.suffix.lower() == ".csv" else read_step(files)
         except TraceError as error:
-            return [Gap(f"step {files.number}: {error}")]
+            return [Gap(f"step {files.number}: {error}", "unreadable")]
         if step is None or not step.entries:
             return [Step(files.number, _time_of(files), True)]
         self._add_step(step, files)

@@ -1,0 +1,41 @@
+"""The bounds on what a record may hold. The decoder passes over one beyond them, so no reader has to look again.
+
+They lie far above anything that a run writes, and keep sums, floats and the memory of a decoded record in range.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+LONGEST_LIST = 1 << 20
+LONGEST_NAME = 4096
+LONGEST_SHAPE = 256
+LARGEST_EXTENT = 1 << 64
+
+T = TypeVar("T")
+Many: TypeAlias = Annotated[list[T], Meta(max_length=LONGEST_LIST)]
+Name = Annotated[str, Meta(max_length=LONGEST_NAME)]
+ByName: TypeAlias = Annotated[dict[Name, T], Meta(max_length=LONGEST_LIST)]
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+# An id, a rank or a step's number.
+Number = Annotated[int, Meta(ge=-(1 << 48), le=1 << 48)]
+# A line or a column. Editors take no larger one.
+Position = Annotated[int, Meta(ge=0, lt=1 << 30)]
+Shape = Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=LONGEST_SHAPE)]
+
+
+def extent_of(shape: tuple[int, ...]) -> int:
+    """Its elements, with an empty dimension counted as 1."""
+    return math.prod(filter(None, shape))
+
+
+class Shaped(msgspec.Struct, array_like=True, frozen=True):
+    """A part of a record that has a `shape`."""
+
+    def __post_init__(self) -> None:
+        if extent_of(self.shape) > LARGEST_EXTENT:  # type: ignore[attr-defined]
+            raise ValueError("no tensor has so many elements")
