@@ -14,6 +14,7 @@ from probe_lsp.rules import RULES
 from probe_lsp.thresholds import Thresholds
 
 PROJECT_FILE = "pyproject.toml"
+LONGEST_PROJECT_FILE = 1 << 20
 DEFAULT_DUMP_DIRECTORY = ".probe"
 _DEFAULTS = Options()
 
@@ -79,10 +80,13 @@ def load_settings(*folders: str | os.PathLike[str]) -> Settings:
 
 
 def _read(file: Path) -> Settings | None:
-    text = file.read_text(encoding="utf-8-sig", errors="replace")
+    with file.open(encoding="utf-8-sig", errors="replace") as opened:
+        text = opened.read(LONGEST_PROJECT_FILE + 1)
     # Another tool's mistake in a file that says nothing to probe must not stop a run.
     if "probe" not in text:
         return None
+    if len(text) > LONGEST_PROJECT_FILE:
+        raise OptionError(f"{file} has more than {LONGEST_PROJECT_FILE:,} characters")
     try:
         table = msgspec.toml.decode(text, type=_Project).tool.probe
         return table and _checked(table, file.parent)

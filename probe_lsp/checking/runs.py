@@ -127,7 +127,11 @@ class _RunCheck:
 
     def _saved_jobs(self) -> Iterator[_Job]:
         for finding in self._run.report().findings:
-            saved = saved_recipe(self._run.path, finding)
+            try:
+                saved = saved_recipe(self._run.path, finding)
+            except TraceError as error:
+                self._report.passed_over.setdefault(str(error), Counter())[f"finding {finding.id}"] += 1
+                continue
             if saved and saved[0].calls and not pure_functions.is_optimizer(saved[0].calls[0].function):
                 place = self._place(finding.location, finding.library, finding.module or "")
                 source = f"as saved with finding {finding.id}"

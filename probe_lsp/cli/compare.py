@@ -76,7 +76,7 @@ def _of_runs(reference: Run, target: Run) -> tuple[Report, str, Iterable[tables.
     comparison = compare_runs(reference, target, saved.measure)
     # Another tool's dump is left as it is, and a read-only run is compared all the same.
     if layout.processes(target.path) and not is_itself:
-        with suppress(OSError):
+        with suppress(OSError, TraceError):
             store_comparison(target.path, comparison.report.findings)
     report = target.shown(dataclasses.replace(comparison.report, gaps=comparison.report.gaps + saved.problems[:1]))
     return report, _verdict(comparison, report), tables.of_steps(aligned_steps(reference, target, None, saved.measure))
@@ -118,6 +118,9 @@ class _SavedTensors:
 
     def measure(self, theirs: Stored, ours: Stored) -> Exact | None:
         try:
+            for file in (theirs.file, ours.file):
+                if file.parent.is_symlink() or not layout.is_own_file(file):
+                    raise TraceError(f"{file} is missing, or is a link")
             if theirs.key == ours.key and filecmp.cmp(theirs.file, ours.file, shallow=False):
                 return Exact(0.0, "")
             from probe_lsp.numerics.saved_pairs import measure_saved

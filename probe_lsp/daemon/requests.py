@@ -18,8 +18,6 @@ def ask(run: Run, request: str, steps: int = 1, modes: str = "") -> str:
         raise OptionError(f"a run can be asked for {', '.join(REQUESTS)}, not for {request!r}")
     if (state := run.state) in FINISHED:
         raise TraceError(f"run {run.path.name} has {state}")
-    if run.path.is_symlink():
-        raise TraceError(f"{run.path} is a link: name the run itself")
     if request == "pause" and (unwatched := _unwatched_ranks(run)):
         raise TraceError(
             f"probe is not in {plural(unwatched, 'rank')} of this job, which would wait for the paused ones "

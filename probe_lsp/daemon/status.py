@@ -16,6 +16,7 @@ from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
 
 _FILE = "status.json"
+LARGEST_FILE = 1 << 20
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -30,14 +31,14 @@ class Status(msgspec.Struct, frozen=True):
 
 def dump_directory_of(project: Path, settings: Settings | None = None) -> Path:
     directory = project / (settings or load_settings(project)).dir
-    _refuse_link(directory, "set `dir` under [tool.probe] to the folder itself")
+    layout.check_unlinked(directory)
     return directory
 
 
 def write_status(project: Path, directory: Path, status: Status) -> None:
     folder = _folder(project, directory)
-    _refuse_link(directory, "remove it")
-    _refuse_link(folder, "remove it")
+    layout.check_unlinked(directory)
+    layout.check_unlinked(folder)
     if not (folder / ".gitignore").exists():
         layout.create_run(folder)
     status = msgspec.structs.replace(status, problems=list(map(storable, status.problems)))
@@ -45,19 +46,14 @@ def write_status(project: Path, directory: Path, status: Status) -> None:
 
 
 def read_status(project: Path, pid: int) -> Status | None:
-    with suppress(OSError, ProbeError, msgspec.DecodeError):
+    with suppress(OSError, ProbeError, ValueError, RecursionError):
         path = _folder(project, dump_directory_of(project)) / _FILE
-        if layout.stamp_of(path) and (status := msgspec.json.decode(path.read_bytes(), type=Status)).pid == pid:
-            return status
+        layout.check_file(path, LARGEST_FILE)
+        status = msgspec.json.decode(path.read_bytes(), type=Status)
+        return status if status.pid == pid else None
     return None
 
 
 def _folder(project: Path, directory: Path) -> Path:
     """Users, hosts and projects may share a dump directory."""
     return directory / f"daemon-{zlib.crc32(os.fsencode(f'{os.geteuid()} {socket.gethostname()} {project}')):08x}"
-
-
-def _refuse_link(path: Path, way_out: str) -> None:
-    # It may have come with a clone, and lead anywhere.
-    if path.is_symlink():
-        raise ProbeError(f"{path} is a link, and the daemon writes through none: {way_out}")

@@ -28,7 +28,11 @@ def load_values(file: Path, key: str | None = None) -> dict[str, Value]:
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
                 return {name: opened.get_tensor(name) for name in ([key] if key else opened.offset_keys())}
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        if is_archive := zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                if sum(each.file_size for each in archive.infolist()) > file.stat().st_size:
+                    raise ValueError("it is compressed, which nothing that torch saves is")
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=is_archive)
         return dict(_flattened(content, "", iter(range(MOST_VALUES))))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -17,7 +17,6 @@ from probe_lsp.trace.records import LARGEST_SOURCE
 
 # The share of a snapshot's lines that a file must still have to be taken for it.
 LEAST_LIKENESS = 0.5
-LONGEST_PATH = 4096
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -44,8 +43,16 @@ def find_file(
 
     Of two copies that are as good, it is the one nearer to the run.
     """
-    if len(recorded) > LONGEST_PATH or "\0" in recorded:
-        return None
+    found = None if "\0" in recorded else _search(os.path.normpath(recorded), snapshot, folders, mappings, run)
+    # A trace may name any file, and only Python's are of interest outside the project.
+    real = Path(os.path.realpath(found)) if found else None
+    is_inside = real and any(real.is_relative_to(os.path.realpath(root)) for root in folders.roots)
+    return found if real and (is_inside or real.suffix == ".py") else None
+
+
+def _search(
+    recorded: str, snapshot: Sequence[str], folders: Folders, mappings: Mapping[str, str], run: Path
+) -> Path | None:
     parts = _parts(recorded)
     for prefix in sorted(mappings, key=len, reverse=True):
         if parts[: len(start := _parts(prefix))] == start:
@@ -72,7 +79,9 @@ def find_file(
         for path in dict.fromkeys(candidates)
         if (lines := read_lines(path)) and (alike := likeness(snapshot, lines)) >= LEAST_LIKENESS
     }
-    return max(scores, key=scores.__getitem__, default=in_place)
+    if scores or in_place is None:
+        return max(scores, key=scores.__getitem__, default=None)
+    return in_place if likeness(snapshot, read_lines(in_place) or ()) >= LEAST_LIKENESS else None
 
 
 def _common_start(one: Sequence[str], other: Sequence[str]) -> int:
@@ -81,4 +90,4 @@ def _common_start(one: Sequence[str], other: Sequence[str]) -> int:
 
 def _parts(path: str) -> list[str]:
     """Of a path from any operating system."""
-    return [part for part in re.split(r"[/\\]", path) if part]
+    return [part for part in re.split(r"[/\\]", path) if part not in ("", "..")]

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from probe_lsp.errors import TraceError
+from probe_lsp.trace import layout
 from probe_lsp.trace.framing import read_single, write_single
 from probe_lsp.trace.limits import Count, Name
 
@@ -31,4 +32,5 @@ def read_control(run: Path) -> Control:
 
 
 def write_control(run: Path, control: Control) -> None:
+    layout.check_unlinked(run)
     write_single(run / CONTROL, control)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_lsp.errors import TraceError
+from probe_lsp.settings import DEFAULT_DUMP_DIRECTORY
 
 INDEX = "index.msgpack"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
@@ -47,6 +48,14 @@ def is_own_file(path: Path) -> bool:
     return not is_linked and stamp_of(path) is not None
 
 
+def check_file(path: Path, largest: int, name: str = "") -> None:
+    """Before a file is read whole."""
+    if not is_own_file(path):
+        raise TraceError(f"{name or path} is {'a link, or no ordinary file' if os.path.lexists(path) else 'missing'}")
+    if path.stat().st_size > largest:
+        raise TraceError(f"{name or path} is larger than the {largest >> 20:,} MiB that such a file can be")
+
+
 def is_run_name(name: str) -> bool:
     return bool(_RUN_NAME.fullmatch(name))
 
@@ -72,8 +81,18 @@ def check_writable(dump_directory: Path) -> None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
+def check_unlinked(folder: Path) -> None:
+    """Before writing to a run or a dump directory, either of which may have come with a clone as a link to anywhere."""
+    for path in (folder, *[folder.parent] * (folder.parent.name == DEFAULT_DUMP_DIRECTORY)):
+        if path.is_symlink():
+            raise TraceError(f"{path} is a link, and probe writes through none: name the folder itself, or set `dir`")
+
+
 @contextmanager
 def _writing_to(dump_directory: Path) -> Iterator[None]:
+    # Any other name is the user's own choice.
+    if dump_directory.name == DEFAULT_DUMP_DIRECTORY:
+        check_unlinked(dump_directory)
     try:
         dump_directory.mkdir(parents=True, exist_ok=True)
         yield
@@ -102,8 +121,8 @@ def processes(run: Path) -> list[Path]:
 def runs(dump_directory: Path) -> list[Path]:
     """Oldest first."""
     named = (dump_directory / name for name in sorted(_names_in(dump_directory)) if is_run_name(name))
-    # A rank that joins another's run leaves a link under the name that it had given out.
-    return [path for path in named if path.is_dir() and not (path.is_symlink() and is_run_name(os.readlink(path)))]
+    # A rank that joins another's run leaves a link under the name that it had given out. A clone's may lead anywhere.
+    return [path for path in named if not path.is_symlink() and path.is_dir()]
 
 
 def last_written(process: Path) -> float:

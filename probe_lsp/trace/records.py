@@ -67,7 +67,7 @@ class Source(_Record, frozen=True):
             content = zlib.decompressobj().decompress(self.deflated, 4 * LARGEST_SOURCE)
         except zlib.error:
             return []
-        return content.decode(errors="replace").split("\n")
+        return content.decode(errors="replace")[:LARGEST_SOURCE].split("\n")
 
 
 class Site(_Record, frozen=True):

@@ -8,6 +8,10 @@ from pathlib import Path
 from probe_lsp.trace.reader import Cursor
 from probe_lsp.trace.records import Source
 
+# A few kilobytes of zlib can stand for millions of lines.
+MOST_BYTES = 128 << 20
+_BYTES_OF_A_LINE = 64
+
 
 class Snapshots:
     """A trace is searched only as far as is needed to find the file that is asked for."""
@@ -16,10 +20,12 @@ class Snapshots:
         self._cursors: dict[Path, Cursor] = {}
         self._sources: dict[str, Source] = {}
         self._lines: dict[str, list[str]] = {}
+        self._room = MOST_BYTES
 
     def lines_of(self, file: str, processes: Iterable[Path]) -> list[str] | None:
-        if file not in self._lines and self._search(file, processes):
-            self._lines[file] = self._sources[file].lines()
+        if file not in self._lines and self._room > 0 and self._search(file, processes):
+            lines = self._lines[file] = self._sources[file].lines()
+            self._room -= sum(map(len, lines)) + _BYTES_OF_A_LINE * len(lines)
         return self._lines.get(file) or None
 
     def _search(self, file: str, processes: Iterable[Path]) -> bool:

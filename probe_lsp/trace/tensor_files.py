@@ -23,11 +23,7 @@ def saved_recipe(run: Path, finding: Finding) -> tuple[Recipe, Path] | None:
     # The trace chooses the name, and may have come with links in it.
     if "\0" in finding.tensors or path.suffix != ".safetensors" or path.resolve().parent.parent != run.resolve():
         raise TraceError(f"finding {finding.id} names a file that is not one of the run's: {finding.tensors}")
-    stamp = layout.stamp_of(path)
-    if stamp is None:
-        raise TraceError(f"{path} is missing")
-    if stamp.size > LARGEST_FILE:
-        raise TraceError(f"{path} is larger than the {LARGEST_FILE >> 20} MiB that a finding's tensors can be")
+    layout.check_file(path, LARGEST_FILE)
     try:
         with safe_open(path, "numpy") as file:
             recipe = Recipe.from_metadata(file.metadata())

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from probe_lsp.errors import TraceError
-from probe_lsp.trace.layout import stamp_of
+from probe_lsp.trace.layout import check_file
+from probe_lsp.trace.limits import LONGEST_NAME, Shape
 from probe_lsp.trace.msprobe_layout import StepFiles
 from probe_lsp.trace.records import Operand
 from probe_lsp.trace.stats import UNMEASURED, Stats
 
 LARGEST_FILE = 1 << 30
+_BYTES_OF_AN_ENDING = 4096
 # Stands for a count that is only known not to be 0. Any count below 1 is worded as "some".
 SOME = 0.5
 _SIDE_FILES = ("stack.json", "construct.json")
@@ -76,6 +82,8 @@ def read_step(files: StepFiles) -> DumpedStep:
         return DumpedStep(str(dump.get("task")), entries, {key: list(map(str, stacks[key] or ())) for key in stacks})
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise TraceError(f"{_name(path)} is not as msprobe writes it ({type(error).__name__}: {error})") from error
+    except MemoryError:
+        raise TraceError(f"{_name(path)} does not fit in memory") from None
 
 
 def _is_out_of_order(entries: list[Entry]) -> bool:
@@ -85,12 +93,20 @@ def _is_out_of_order(entries: list[Entry]) -> bool:
 
 
 def _load(path: Path) -> Any:
-    stamp = stamp_of(path)
-    if stamp is None or stamp.size > LARGEST_FILE:
-        raise TraceError(f"{_name(path)} is no file of at most {LARGEST_FILE >> 30} GiB")
+    check_file(path, LARGEST_FILE, _name(path))
+    if any(folder.is_symlink() for folder in path.parents[:2]):
+        raise TraceError(f"{_name(path)} lies behind a link")
     try:
-        # msprobe creates its side files empty. It writes NaN and Infinity bare, which this parser takes.
-        return json.loads(path.read_bytes() or (b"{}" if path.name.lower() in _SIDE_FILES else b""))
+        with path.open("rb") as file:
+            # msprobe creates its side files empty, and fills a file in place. One that has no end is not read.
+            if not (size := file.seek(0, os.SEEK_END)) and path.name.lower() in _SIDE_FILES:
+                return {}
+            file.seek(max(0, size - _BYTES_OF_AN_ENDING))
+            if b"}" not in file.read():
+                raise ValueError("it does not end as JSON does")
+            file.seek(0)
+            # This parser takes NaN and Infinity, which msprobe writes bare.
+            return json.load(file)
     except (OSError, ValueError) as error:
         raise TraceError(f"{_name(path)} is half-written or damaged ({error})") from error
 
@@ -100,6 +116,8 @@ def _name(path: Path) -> str:
 
 
 def _entries(key: str, fields: Any, parents: dict[str, Any]) -> Iterator[Entry]:
+    if len(key) > LONGEST_NAME:
+        raise ValueError(f"a call's name has more than {LONGEST_NAME:,} characters")
     if saved := _SAVED.fullmatch(key):
         for name, tensor in _named(fields, saved[1]):
             yield Entry(key, "saved", name, "", False, False, [], [tensor], {})
@@ -154,7 +172,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _tensor(fields: dict[str, Any]) -> Dumped:
-    dtype, shape = str(fields["dtype"]).removeprefix("torch."), tuple(map(int, fields["shape"]))
+    dtype, shape = str(fields["dtype"]).removeprefix("torch."), _shape(*fields["shape"])
     numbers = [
         math.nan if (each := fields.get(name)) is None else float(each) for name in ("Min", "Max", "Mean", "Norm")
     ]
@@ -167,6 +185,12 @@ def _tensor(fields: dict[str, Any]) -> Dumped:
         checksum if isinstance(checksum, str) else None,
         file if isinstance(file, str) and not re.search(r"[/\\]", file) else None,
     )
+
+
+@functools.lru_cache(4096)
+def _shape(*sizes: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = msgspec.convert(sizes, Shape)
+    return shape
 
 
 def _stats(elements: int, low: float, high: float, mean: float, norm: float) -> Stats:

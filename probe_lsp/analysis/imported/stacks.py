@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from probe_lsp.trace.limits import LONGEST_NAME
 from probe_lsp.trace.records import Location, Site
 
 _FRAME = re.compile(r"File (.*), line (\d{1,9}), in .*?, \n ?(.*)", re.DOTALL)
@@ -34,7 +35,7 @@ class Sites:
 
 def _places(frames: list[str]) -> tuple[Location | None, Location | None]:
     library = None
-    for frame in filter(None, map(_FRAME.match, frames)):
+    for frame in filter(None, (_FRAME.match(frame[:LONGEST_NAME]) for frame in frames)):
         file, line, text = frame[1], int(frame[2]), frame[3].strip()[:LONGEST_LINE]
         if _MACHINERY.search(file):
             continue

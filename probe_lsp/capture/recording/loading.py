@@ -104,8 +104,8 @@ def _read(value: Value) -> Tensor | Plain:
     if value.file is None:
         cause = "was left out, as the run's gaps say" if value.is_left_out else "was not recorded: use --record tensors"
         raise TraceError(f"the {value.dtype} tensor {value.name!r} {cause}".replace(" '' ", " "))
-    if layout.stamp_of(value.file) is None:
-        raise TraceError(f"{value.file} is gone, or is not written yet")
+    if not layout.is_own_file(value.file):
+        raise TraceError(f"{value.file} is gone, is a link, or is not written yet")
     try:
         with safe_open(value.file, "pt") as file:
             tensor: Tensor = file.get_tensor(value.key)
