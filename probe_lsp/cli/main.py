@@ -62,9 +62,21 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _what_was_meant(word: str) -> str:
+    from difflib import get_close_matches
+
+    if word.endswith(".py"):
+        return "to run a script, write `probe run SCRIPT`"
+    return next((f"did you mean {name}?" for name in get_close_matches(word, COMMANDS)), "`probe --help` lists them")
+
+
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    args = _parser(next(iter(arguments), None)).parse_args(arguments)
+    first = next(iter(arguments), "--help")
+    parser = _parser(first)
+    if first not in COMMANDS and not first.startswith("-"):
+        parser.error(f"there is no command {first!r}: {_what_was_meant(first)}")
+    args = parser.parse_args(arguments or [first])
     try:
         return int(args.main(args))
     except BrokenPipeError:

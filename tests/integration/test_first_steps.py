@@ -65,3 +65,16 @@ def test_the_doctor_names_each_thing_that_is_broken_and_goes_on(shell, tmp_path)
     assert (doctor.returncode, doctor.stdout.count("help: "), doctor.stderr) == (1, 5, "")
     assert "libcudart.so.13" in doctor.stdout
     assert "'often'" in doctor.stdout
+
+
+@pytest.mark.parametrize(
+    ("word", "hint"), [("rnu", "did you mean run?"), ("train.py", "`probe run SCRIPT`"), ("zzz", "`probe --help`")]
+)
+def test_an_unknown_command_gets_a_hint(shell, word, hint):
+    result = shell("probe", word)
+    assert result.returncode == 1
+    assert hint in result.stderr
+
+
+def test_no_command_gets_the_help(shell):
+    assert shell("probe").stdout == shell("probe", "--help").stdout != ""
