@@ -6,7 +6,6 @@ from enum import IntEnum
 
 import msgspec
 
-from probe_lsp.capture.job import within
 from probe_lsp.capture.peers import Patience, Peers, Position, polling
 
 # For a rank that is alive and still replaying. The others would wait for it in their next collective anyway.
@@ -69,7 +68,7 @@ class Blame:
             return None
         here, self._is_busy = self._peers.position(), True
         try:
-            return within(LONGEST_WAIT_SECONDS, lambda: self._wait(here, standing, may_be_old))
+            return self._peers.job.within(LONGEST_WAIT_SECONDS, lambda: self._wait(here, standing, may_be_old))
         finally:
             self._is_busy = False
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from probe_lsp.capture.fence import Refusal
-from probe_lsp.capture.job import within
 from probe_lsp.capture.nests import tensors_in
 from probe_lsp.capture.peers import PATIENCE_SECONDS, Patience, Peers, polling
 from probe_lsp.numerics import torch_internals as internals
@@ -100,7 +99,7 @@ class Exchange:
         number = self._counts[ranks] = self._counts.get(ranks, 0) + 1
         topic = f"{self._replay}-{_digest(ranks, number, collective.kind, own.numel(), own.dtype)}"
         content = save({"part": own.cpu()})
-        found = within(LONGEST_WAIT_SECONDS, lambda: self._swap(topic, content, ranks))
+        found = self._peers.job.within(LONGEST_WAIT_SECONDS, lambda: self._swap(topic, content, ranks))
         if not found:
             raise Refusal(f"{ALONE}, and not all of them replayed it too")
         parts = torch.stack([load(found[rank])["part"] for rank in ranks]).to(own.device)

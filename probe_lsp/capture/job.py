@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+from probe_lsp.capture.waiting import within
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.options import Options
 from probe_lsp.trace import layout, marks
@@ -20,6 +20,9 @@ from probe_lsp.trace.reader import Tail
 from probe_lsp.trace.summary import Summary
 
 SECONDS_FOR_THE_STORE = 10.0
+# For what is better done before training goes on, but can as well be done later.
+SECONDS_OF_GRACE = 0.25
+SECONDS_FOR_A_WORD = 1.0
 SECONDS_FOR_THE_LAST_RANK = 5.0
 MOST_TRIES_FOR_THE_RUN = 50
 T = TypeVar("T")
@@ -27,25 +30,6 @@ T = TypeVar("T")
 # The store outlives a session, so what an earlier one in this process agreed on must not be taken again.
 _joined: set[str] = set()
 _is_child_of_a_rank = False
-
-
-def within(seconds: float, action: Callable[[], T]) -> T | None:
-    """The result, or None if it fails or is late: a stalled server or file system must not hold up training."""
-    results: list[T] = []
-
-    def attempt() -> None:
-        with suppress(Exception):
-            results.append(action())
-
-    thread = threading.Thread(target=attempt, name="probe-ranks", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        # From 3.12 on Python starts no thread while it exits.
-        attempt()
-    else:
-        thread.join(seconds)
-    return results[0] if results else None
 
 
 def is_distributed() -> bool:
@@ -60,6 +44,12 @@ class Job:
         # `probe run` has told nobody the run's name, as `start` has.
         self._is_name_known = not options.leader_pid
         self._has_asked = False
+        # While the trace cannot be written, nor can word for other ranks.
+        self.is_cut_off = False
+
+    def within(self, seconds: float, action: Callable[[], T]) -> T | None:
+        """For the training thread's work in the dump directory. None if it fails, is late or has no chance."""
+        return None if self.is_cut_off else within(seconds, action, lambda: self.is_cut_off)
 
     def join(self, has_written: bool = False) -> None:
         """Take the run that the job's first rank proposed. A trace that is already begun stays where it is."""
@@ -73,7 +63,7 @@ class Job:
         own, shared = self.run, self.run.with_name(name)
         if shared != own and not has_written:
             self.run = shared
-            within(SECONDS_FOR_THE_STORE, lambda: self._give_up(own))
+            within(SECONDS_OF_GRACE, lambda: self._give_up(own))
         self.folder = shared / f"job-{token}"
 
     def _give_up(self, run: Path) -> None:
@@ -95,27 +85,33 @@ class Job:
         """The run's own folder is made by the writer, and perhaps on another host: it may be a moment late."""
         assert self.folder
         for _ in range(MOST_TRIES_FOR_THE_RUN):
-            if self.folder.parent.is_dir():
+            if self.is_cut_off or self.folder.parent.is_dir():
                 break
             time.sleep(0.02)
         self.folder.mkdir(exist_ok=True)
 
-    def is_first_to_say(self, finding: str) -> bool:
-        """A fault that is born on many ranks is printed by one."""
+    def is_first_to_mark(self, finding: str) -> bool:
+        assert self.folder
+        self.make_folder()
         try:
-            if self.folder:
-                self.make_folder()
-                (self.folder / f"said-{finding}").touch(exist_ok=False)
-        except OSError as error:
-            return not isinstance(error, FileExistsError)
+            (self.folder / f"said-{finding}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
         return True
+
+    def is_first_to_ask(self, key: str) -> bool:
+        """Without the disk, through the process group's store. In doubt, every rank is."""
+        if not self.folder or not is_distributed():
+            return True
+        name = f"probe/{self.folder.name}/{key}"
+        return within(SECONDS_FOR_A_WORD, lambda: internals.default_store().add(name, 1)) in (1, None)
 
     def to_sum_up(self, own: Summary) -> list[Summary]:
         """All ranks' summaries for the lowest rank that this host can see, and none for the others."""
         if not self.folder or not own.header:
             return [own]
         rank = own.header.rank
-        found = within(2 * SECONDS_FOR_THE_LAST_RANK, lambda: self._summaries_if_lowest(rank))
+        found = self.within(2 * SECONDS_FOR_THE_LAST_RANK, lambda: self._summaries_if_lowest(rank))
         return [own] if found is None else found
 
     def _summaries_if_lowest(self, rank: int) -> list[Summary] | None:

@@ -6,12 +6,16 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+from pathlib import Path
 
 from torch.optim import Optimizer
 
 from probe_lsp.capture.boundary import existing_optimizers, steps_taken_by
 from probe_lsp.capture.hooks import Hooks
+from probe_lsp.capture.job import SECONDS_OF_GRACE
 from probe_lsp.capture.letters import Letters
+from probe_lsp.capture.waiting import within
+from probe_lsp.errors import TraceError
 from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.options import ENVIRONMENT_VARIABLE, Options
 from probe_lsp.settings import load_settings
@@ -36,9 +40,19 @@ def start_new_run(directory: str | os.PathLike[str] | None, **chosen: str | int 
     options = settings.options(run=str(run), project=os.getcwd(), **chosen)
     if _hooks and is_watching():
         return _hooks.session.options.run
-    layout.create_run(run, options.share)
+    if mistake := within(SECONDS_OF_GRACE, lambda: _create_run(run, options.share)):
+        raise mistake
     _adopt_optimizers(_start(options), None)
     return options.run
+
+
+def _create_run(run: Path, share: bool) -> TraceError | None:
+    """Return the error of a path that will never do. A disk in trouble is the recorder's to report."""
+    try:
+        layout.create_run(run, share)
+    except TraceError as error:
+        return error if isinstance(error.__cause__, NotADirectoryError | FileExistsError | None) else None
+    return None
 
 
 def _attach(options: Options, stepped: Optimizer | None) -> None:

@@ -32,7 +32,10 @@ class Meeting:
         """At the end of a step. Return whether the meeting is over; if not, this rank is behind and must go on."""
         with self._changed:
             self._is_held = True
-            self._changed.wait_for(lambda: self._is_over or not self._is_held)
+            # `attend` keeps the time too, but may be stuck in a stalled file system.
+            limit = None if self._seconds == math.inf else self._seconds + 1
+            has_answer = self._changed.wait_for(lambda: self._is_over or not self._is_held, limit)
+            self._is_over |= not has_answer
             return self._is_over
 
     def end(self) -> None:

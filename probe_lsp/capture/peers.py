@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from probe_lsp.capture.job import Job, within
+from probe_lsp.capture.job import SECONDS_OF_GRACE, Job
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.trace import layout
 
@@ -36,7 +36,7 @@ class Position(msgspec.Struct, frozen=True):
 
 
 class Peers:
-    """Each rank has one file for each topic. `post` and `read` may block; the training thread uses `within`."""
+    """Each rank has one file for each topic. `post` and `read` may block; the training thread uses `job.within`."""
 
     def __init__(self, job: Job, rank: int, step: Callable[[], int]) -> None:
         assert job.folder
@@ -59,7 +59,7 @@ class Peers:
 
     def tell(self, topic: str, value: object) -> None:
         """`post` for the training thread."""
-        within(PATIENCE_SECONDS, lambda: self.post(topic, value))
+        self.job.within(PATIENCE_SECONDS, lambda: self.post(topic, value))
 
     def withdraw(self, topic: str) -> None:
         with suppress(OSError):
@@ -88,7 +88,12 @@ class Peers:
         return {int(rank) for start, _, rank in names if start == topic and rank.isdecimal()} - {self.rank}
 
     def arrive(self) -> None:
-        self.tell("watched", True)
+        self.job.within(SECONDS_OF_GRACE, self.stay)
+
+    def stay(self) -> None:
+        """In the background too, since the folder may have been full or deleted."""
+        if not self.path("watched").exists() and not self.has_left:
+            self.post("watched", True)
 
     def leave(self) -> None:
         self.has_left = True

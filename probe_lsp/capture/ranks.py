@@ -7,7 +7,7 @@ from torch.nn import Module
 
 from probe_lsp.capture.blame import Blame
 from probe_lsp.capture.clock import Clock
-from probe_lsp.capture.job import Job, is_distributed, within
+from probe_lsp.capture.job import Job, is_distributed
 from probe_lsp.capture.models import Models, Root
 from probe_lsp.capture.peers import PATIENCE_SECONDS, Peers
 from probe_lsp.capture.recorder import Recorder
@@ -53,6 +53,7 @@ class Ranks:
 
     def poll(self) -> None:
         """Called in the background."""
+        self.peers.stay()
         self.blame.poll()
         self.shards.poll()
         self.replicas.poll()
@@ -61,7 +62,7 @@ class Ranks:
     def close(self) -> None:
         self.units.close()
         self.replicas.close()
-        within(PATIENCE_SECONDS, self._leave)
+        self.peers.job.within(PATIENCE_SECONDS, self._leave)
 
     def _leave(self) -> None:
         self.replicas.finish()

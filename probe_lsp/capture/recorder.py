@@ -1,4 +1,4 @@
-"""The background thread: it reduces and writes records, then prints new findings. Training never waits for it long."""
+"""The background thread: it reduces and stores records, then prints new findings. Training never waits for it long."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -24,10 +23,10 @@ from probe_lsp.analysis.report import merge
 from probe_lsp.analysis.silencing import LinesAt, as_the_project_wants
 from probe_lsp.analysis.text import Printer, printable, wants_colour
 from probe_lsp.capture.job import Job
-from probe_lsp.errors import TraceError
+from probe_lsp.capture.storage import Storage, Task
+from probe_lsp.capture.waiting import wait_for
 from probe_lsp.options import Options, parse_size
 from probe_lsp.settings import Settings
-from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
 from probe_lsp.trace.records import (
     Deep,
@@ -43,15 +42,12 @@ from probe_lsp.trace.records import (
     omission_of,
 )
 from probe_lsp.trace.summary import Summary
-from probe_lsp.trace.writer import TraceWriter
 
 SECONDS_BETWEEN_WRITES = 0.5
 MOST_QUEUED_RECORDS = 20_000
 MOST_QUEUED_BYTES = 16 << 20
-LONGEST_WAIT_SECONDS = 3.0
-OPEN_SEGMENTS_IN_THE_TOTAL = 4
-
-Task = Callable[[TraceWriter | None], None]
+# The disk is given up sooner. This is for a long analysis, or a stderr that takes nothing more.
+LONGEST_WAIT_SECONDS = 15.0
 
 
 class _WithTensors(NamedTuple):
@@ -59,11 +55,22 @@ class _WithTensors(NamedTuple):
     serialise: Callable[[], bytes]
 
 
+class _Errand(NamedTuple):
+    task: Task
+    size: int
+
+
 def say(text: str) -> None:
     """Print to stderr, which the program may have closed."""
     with suppress(Exception):
-        sys.stderr.write(text + "\n")
-        sys.stderr.flush()
+        stream = sys.stderr
+        if id(stream) != id(sys.__stderr__):
+            stream.write(text + "\n")
+            stream.flush()
+            return
+        # Text that a full disk left in Python's own buffer would turn the program's exit status into 120.
+        with open(stream.fileno(), "w", encoding=stream.encoding, errors=stream.errors, closefd=False) as own:
+            own.write(text + "\n")
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -78,22 +85,21 @@ class Recorder:
 
     def __init__(self, options: Options, settings: Settings, lines_at: LinesAt, poll: Callable[[], None]) -> None:
         self._options, self._settings, self._lines_at = options, settings, lines_at
-        # Called in the background after each write.
-        self.polls = [poll]
+        # Called in the background after each write: the first for the dump directory, the others even if that stalls.
+        self._poll = poll
+        self.polls: list[Callable[[], None]] = []
         # Called on the training thread.
         self.listener: Callable[[Record], None] | None = None
         self.job = Job(options)
         self._directory = os.getcwd()
-        self._queue: deque[Record | _WithTensors | threading.Event | Task] = deque()
+        self._queue: deque[Record | _WithTensors | threading.Event | _Errand] = deque()
         self._queued_bytes = 0
         self._dropped = Omitted()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        self._stalled = False
+        self._is_behind = False
         self._reducer = Reducer(settings.thresholds)
         self._summary = Summary()
-        self._writer: TraceWriter | None = None
-        self._printed: set[str] = set()
         self._show_ranks = False
 
     def define(self, record: Record) -> None:
@@ -105,7 +111,7 @@ class Recorder:
     def add(self, record: Record) -> None:
         self.start()
         if len(self._queue) > MOST_QUEUED_RECORDS or self._queued_bytes > MOST_QUEUED_BYTES:
-            self._stalled = True
+            self._is_behind = True
             if isinstance(record, Step | Deep | Perturbed | Repeat):
                 self._dropped = omission_of([self._dropped, record])
                 return
@@ -113,10 +119,10 @@ class Recorder:
             self._queued_bytes += 4 * len(record.values.data)
         self.define(record)
 
-    def in_background(self, task: Task) -> None:
-        """The task must not raise. It gets None if the trace cannot be written."""
+    def in_background(self, task: Task, size: int) -> None:
+        """Work on the disk that writes so many bytes. If it raises, the user is told."""
         self.start()
-        self._queue.append(task)
+        self._queue.append(_Errand(task, size))
 
     def has_room(self) -> bool:
         return self._queued_bytes <= MOST_QUEUED_BYTES
@@ -129,22 +135,21 @@ class Recorder:
         """Store and print a finding before going on, since the program may be about to crash."""
         self.start()
         self._queue.append(_WithTensors(finding, serialise_tensors) if serialise_tensors else finding)
-        if not self.drain():
-            self._print(finding)
+        self.drain()
 
     def close(self, goes_on: bool = False) -> None:
         """If training `goes_on`, the other ranks may be waiting for this one, so it does not wait for them."""
         if self._thread is None:
             return
         if self._dropped != Omitted():
-            self._queue += (self._dropped, Gap("some steps were checked but not stored, because the disk was too slow"))
+            self._queue += (self._dropped, Gap("some steps were checked, but came too fast to be analysed and stored"))
         self._queue.append(End(time.time()))
-        self._stalled = False
-        if not self.drain():
-            say(f"probe: gave up waiting for {printable(str(self.job.run))}; the trace is incomplete")
+        self._is_behind = False
+        self.drain()
+        if self._is_behind:
             return
         self._thread.join()
-        if summaries := self.job.to_sum_up(self._summary) if self._writer and not goes_on else [self._summary]:
+        if summaries := [self._summary] if goes_on else self.job.to_sum_up(self._summary):
             self._sum_up(summaries)
 
     def start(self) -> None:
@@ -161,83 +166,70 @@ class Recorder:
             rank, world_size, os.getpid(), host, time.time(), program, directory, versions, self._options.deep
         )
         self._queue.appendleft(header)
-        self._thread = threading.Thread(target=self._serve, args=(header,), name="probe-writer", daemon=True)
+        total_size = parse_size(self._settings.max_total_size)
+        storage = Storage(self._options, total_size, self.job, header, lambda line: say(printable(f"probe: {line}")))
+        self._summary = storage.summary
+        self._thread = threading.Thread(target=self._serve, args=(storage,), name="probe-writer", daemon=True)
         self._thread.start()
 
     def drain(self) -> bool:
-        """Wait a while for all that is queued to be stored, and return whether it was."""
+        """Wait a while for all that is queued to be stored and printed, and return whether it was."""
         done = threading.Event()
         self._queue.append(done)
         self._wake.set()
-        self._stalled = not done.wait(0 if self._stalled else LONGEST_WAIT_SECONDS)
-        return not self._stalled
+        self._is_behind = self._is_behind or not wait_for(done, LONGEST_WAIT_SECONDS)
+        return not self._is_behind and not self.job.is_cut_off
 
-    def _serve(self, header: Header) -> None:
-        run = self.job.run
-        self._try_to_write(lambda: self._open(run, header))
+    def _serve(self, storage: Storage) -> None:
         while True:
+            next_write = time.monotonic() + SECONDS_BETWEEN_WRITES
             self._wake.clear()
-            records: list[Record] = []
-            waiting: list[threading.Event] = []
-            self._queued_bytes = 0
-            for _ in range(len(self._queue)):
-                item = self._queue.popleft()
-                if isinstance(item, threading.Event):
-                    waiting.append(item)
-                elif callable(item):
-                    item(self._writer)
-                else:
-                    records += self._reduce(self._store_tensors(item) if isinstance(item, _WithTensors) else item)
-            self._store_and_print(records)
-            self._stalled = False
+            waiting = self._store_and_print(storage)
+            is_over = self._summary.ended and bool(waiting) and not self._queue
+            if is_over:
+                storage.close()
+            self._is_behind = False
             for event in waiting:
                 event.set()
-            if self._summary.ended and waiting and not self._queue:
+            if is_over:
                 return
+            storage.attempt(self._poll)
             for poll in self.polls:
                 poll()
-            self._wake.wait(SECONDS_BETWEEN_WRITES)
+            self._wake.wait(next_write - time.monotonic())
 
-    def _open(self, run: Path, header: Header) -> None:
-        if not run.is_dir():
-            layout.create_run(run, self._options.share)
-        # The daemon cannot thin the segments that are being written, so those of all ranks must fit in its limit.
-        largest = parse_size(self._settings.max_total_size) // (OPEN_SEGMENTS_IN_THE_TOTAL * header.world_size or 1)
-        process = layout.process_path(run, header.rank, header.pid)
-        self._writer = TraceWriter(process, self._options.max_size, largest)
+    def _store_and_print(self, storage: Storage) -> list[threading.Event]:
+        """Return the events of those who wait for that."""
+        records: list[Record] = []
+        waiting: list[threading.Event] = []
+        self._queued_bytes = 0
+        for _ in range(len(self._queue)):
+            match item := self._queue.popleft():
+                case threading.Event():
+                    waiting.append(item)
+                case _Errand():
+                    storage.add_task(*item)
+                case _WithTensors(finding, serialise):
+                    tensors = storage.store_tensors(f"{finding.id}.safetensors", serialise)
+                    records += self._reduce(replace(finding, tensors=tensors))
+                case _:
+                    records += self._reduce(item)
+        storage.store(records)
+        for record in records:
+            if isinstance(record, Finding) and self._is_first_to_say(record.id, storage):
+                self._print(record)
+        return waiting
+
+    def _is_first_to_say(self, finding: str, storage: Storage) -> bool:
+        """A fault that is born on many ranks is printed by one."""
+        is_first = storage.attempt(lambda: self.job.is_first_to_mark(finding)) if self.job.folder else True
+        return self.job.is_first_to_ask(finding) if is_first is None else is_first
 
     def _reduce(self, record: Record) -> list[Record]:
         try:
             return list(self._reducer.feed(record))
         except Exception as error:
             return [record, Gap(f"a deep step could not be analysed: {printable(repr(error))}")]
-
-    def _store_tensors(self, item: _WithTensors) -> Finding:
-        name = f"{item.finding.id}.safetensors"
-        with suppress(Exception):
-            if self._writer and self._writer.store_tensors(name, item.serialise()):
-                return replace(item.finding, tensors=f"{self._writer.process.name}/{name}")
-        return item.finding
-
-    def _store_and_print(self, records: list[Record]) -> None:
-        for record in records:
-            self._summary.add(record)
-        if writer := self._writer:
-            self._try_to_write(lambda: writer.append(records))
-            if self._summary.ended and self._writer:
-                self._try_to_write(writer.close)
-        for record in records:
-            if isinstance(record, Finding) and self.job.is_first_to_say(record.id):
-                self._print(record)
-
-    def _try_to_write(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except Exception as error:
-            self._writer = None
-            cause = error.__cause__ if isinstance(error, TraceError) else error
-            reason = getattr(cause, "strerror", None) or repr(cause)
-            say(printable(f"probe: cannot write to {self.job.run} ({reason}); findings will only be printed"))
 
     def _printer(self) -> Printer:
         with suppress(Exception):
@@ -246,8 +238,7 @@ class Recorder:
 
     def _print(self, finding: Finding) -> None:
         shown = self.as_shown(finding)
-        if shown and shown.severity != "info" and finding.id not in self._printed:
-            self._printed.add(finding.id)
+        if shown and shown.severity != "info":
             say(f"\n{self._printer().finding(shown)}\n")
 
     def _sum_up(self, summaries: list[Summary]) -> None:
@@ -255,7 +246,7 @@ class Recorder:
         header = summaries[0].header
         rank = f" rank {header.rank}" if self._show_ranks and header and len(summaries) == 1 else ""
         lines = [f"probe{rank}: {printer.totals(report)}", *(f"  {printer.headline(each)}" for each in report.findings)]
-        if report.findings and self._writer:
+        if report.findings and not self.job.is_cut_off:
             lines.append(f"  details: probe report {printable(_shell_word(str(self.job.run), self._directory))}")
         say("\n".join(lines))
 

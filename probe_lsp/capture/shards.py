@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from probe_lsp.capture.fence import Fence, Refusal
-from probe_lsp.capture.job import within
 from probe_lsp.capture.peers import PATIENCE_SECONDS, Peers, polling
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.statistics import measure
@@ -72,7 +71,7 @@ class Shards:
         if (stamp := layout.stamp_of(peers.path("wanted"))) != self._answered:
             self._answered = stamp
             for want in peers.read("wanted", Want, [peers.rank]).values():
-                within(0, partial(self._lend, want))
+                peers.job.within(0, partial(self._lend, want))
 
     def _lend(self, want: Want) -> None:
         from safetensors.torch import save_file
@@ -107,13 +106,13 @@ class Shards:
         want = Want(self._peers.position().step, tuple(models))
         lenders = {rank for shard in everything for rank in shard.ranks}
         seconds = PATIENCE_SECONDS + size / BYTES_A_SECOND
-        missing = within(seconds + PATIENCE_SECONDS, lambda: self._ask(want, lenders, seconds))
+        missing = self._peers.job.within(seconds + PATIENCE_SECONDS, lambda: self._ask(want, lenders, seconds))
         if missing is None or missing:
             raise Refusal(f"{_ranks(missing or lenders)} did not lend the shards of the weights")
         notes: list[str] = []
         for number, module in models.items():
             assert module is not None
-            gathered = within(seconds, partial(self._gather, want, number, shards[number]))
+            gathered = self._peers.job.within(seconds, partial(self._gather, want, number, shards[number]))
             if gathered is None:
                 raise Refusal("the whole weights could not be put together on this rank")
             wholes, updated = gathered

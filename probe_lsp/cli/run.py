@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import select
 import shutil
 import signal
 import socket
 import sys
 import time
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -24,6 +26,7 @@ from probe_lsp.trace.framing import storable
 from probe_lsp.trace.marks import Launcher, write_mark
 
 BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
+SECONDS_FOR_THE_DISK = 0.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -108,10 +111,7 @@ def main(args: Namespace) -> NoReturn:
 def run(program: list[str], dump_directory: str, options: Options) -> NoReturn:
     command = _command(program)
     run_path = layout.new_run_path(dump_directory)
-    # The program matters more than its trace; the hook says so when it cannot write either.
-    with suppress(TraceError, OSError):
-        layout.create_run(run_path, options.share)
-        write_mark(run_path, Launcher(os.getpid(), storable(socket.gethostname()), time.time()))
+    _create_run(run_path, options.share)
     os.environ[ENVIRONMENT_VARIABLE] = options._replace(run=str(run_path), leader_pid=os.getpid()).to_json()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT_DIRECTORY), os.environ.get("PYTHONPATH")]))
     # Python ignores these two at start-up, and exec would pass that on to a program that does not expect it.
@@ -119,6 +119,41 @@ def run(program: list[str], dump_directory: str, options: Options) -> NoReturn:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     os.execvp(command[0], command)
+
+
+def _create_run(run_path: Path, share: bool) -> None:
+    """The program matters more than its trace; the hook says so when it cannot write either."""
+    launcher = Launcher(os.getpid(), storable(socket.gethostname()), time.time())
+
+    def create() -> None:
+        with suppress(TraceError, OSError):
+            layout.create_run(run_path, share)
+            write_mark(run_path, launcher)
+
+    if hasattr(os, "fork"):
+        _in_another_process(create, SECONDS_FOR_THE_DISK)
+    else:
+        create()
+
+
+def _in_another_process(action: Callable[[], None], seconds: float) -> None:
+    """Not in a thread, since exec would wait for one that is stuck in a stalled file system."""
+    finished, running = os.pipe()
+    with suppress(OSError):
+        if child := os.fork():
+            os.waitpid(child, 0)
+        else:
+            try:
+                # A grandchild, and with no stream of the program's: if it is late, nobody waits for it.
+                if not os.fork():
+                    for stream in {0, 1, 2} - {running}:
+                        os.closerange(stream, stream + 1)
+                    action()
+            finally:
+                os._exit(0)
+    os.close(running)
+    select.select([finished], [], [], seconds)
+    os.close(finished)
 
 
 def _command(program: list[str]) -> list[str]:

@@ -13,7 +13,8 @@ from probe_lsp.trace.summary import Summary
 from probe_lsp.trace.thinning import thin
 
 SEGMENTS_IN_THE_LIMIT = 16
-LARGEST_SEGMENT = 16 << 20
+# Nothing is appended while a segment is thinned, which must take well under a second.
+LARGEST_SEGMENT = 4 << 20
 SHARE_FOR_TENSORS = 0.25
 SECONDS_BETWEEN_INDEXES = 5.0
 
@@ -23,7 +24,7 @@ def write_index(process: Path, summary: Summary) -> None:
 
 
 class TraceWriter:
-    """Blocks on the disk and raises OSError, so the training thread never calls it."""
+    """Blocks on the disk, so the training thread never calls it. After an OSError it can go on where it stopped."""
 
     def __init__(self, process: Path, max_size: int, largest_segment: int = LARGEST_SEGMENT) -> None:
         # The run's folder decides who can get in here.
@@ -32,28 +33,34 @@ class TraceWriter:
         self._summary = Summary()
         self._max_size = max_size
         self._segment_size = min(max_size // SEGMENTS_IN_THE_LIMIT, largest_segment, LARGEST_SEGMENT)
-        self._tensor_bytes = self._set_aside = 0
+        self._tensor_bytes = self._set_aside = self._indexed_segment = 0
         self._finished_sizes: dict[int, int] = {}
         self._times_thinned: dict[int, int] = {}
         self._graph: Graph | None = None
-        self._indexed_at = time.monotonic()
-        self._open_segment(0)
+        self._index_due = time.monotonic() + SECONDS_BETWEEN_INDEXES
+        try:
+            self._begin_segment(0)
+        except OSError:
+            process.rmdir()
+            raise
 
     def append(self, records: Iterable[Record]) -> None:
+        """It keeps each record that it has taken, even if it raises. FileNotFoundError means that the trace is gone."""
+        self._roll_over_if_due()
         for record in records:
             if isinstance(record, Graph):
                 self._graph, self._graph_is_in_segment = record, False
                 continue
             # Each segment carries the graphs that it needs, so that it can be thinned by itself.
             if isinstance(record, Deep) and self._graph and not self._graph_is_in_segment:
-                self._write(self._graph)
+                self._take(self._graph)
                 self._graph_is_in_segment = True
-            self._write(record)
-            if self._summary.offset >= self._segment_size:
-                self._roll_over()
-        self._file.flush()
-        if time.monotonic() - self._indexed_at > SECONDS_BETWEEN_INDEXES:
+            self._take(record)
+            self._roll_over_if_due()
+        self._flush()
+        if time.monotonic() > self._index_due:
             self._write_index()
+        self._make_room()
 
     def store_tensors(self, name: str, content: bytes) -> bool:
         if self._tensor_bytes + len(content) > self._max_size * SHARE_FOR_TENSORS:
@@ -69,43 +76,72 @@ class TraceWriter:
         self._make_room()
 
     def close(self) -> None:
-        self._file.close()
+        self._sign.close()
         self._write_index()
 
-    def _open_segment(self, number: int) -> None:
-        self._file = layout.segment_path(self.process, number).open("xb")
-        self._summary.segment, self._summary.offset = number, self._file.write(PREAMBLE)
+    def _begin_segment(self, number: int) -> None:
+        path = layout.segment_path(self.process, number)
+        path.touch(exist_ok=False)
+        # Others tell by this open file that the process is watched.
+        self._sign = path.open("rb", buffering=0)
+        self._unwritten = bytearray(PREAMBLE)
+        self._summary.segment, self._summary.offset = number, len(PREAMBLE)
         self._graph_is_in_segment = False
 
-    def _write(self, record: Record) -> None:
-        self._summary.offset += self._file.write(frame(record))
+    def _take(self, record: Record) -> None:
+        content = frame(record)
+        self._unwritten += content
+        self._summary.offset += len(content)
         self._summary.add(record)
 
-    def _write_index(self) -> None:
-        write_index(self.process, self._summary)
-        self._indexed_at = time.monotonic()
+    def _flush(self) -> None:
+        """Opened each time: that shows a deletion, and NFS sends data and reports a full disk only on `close`."""
+        with layout.segment_path(self.process, self._summary.segment).open("r+b", buffering=0) as file:
+            written = 0
+            while written < len(self._unwritten):
+                file.seek(self._summary.offset - len(self._unwritten) + written)
+                written += file.write(self._unwritten[written:])
+        self._unwritten.clear()
 
-    def _roll_over(self) -> None:
-        self._file.close()
-        finished = self._summary.segment
-        self._finished_sizes[finished], self._times_thinned[finished] = self._summary.offset, 0
-        self._open_segment(finished + 1)
-        # The index must point past a segment before that segment is rewritten.
-        self._file.flush()
-        self._write_index()
+    def _write_index(self) -> None:
+        self._flush()
+        write_index(self.process, self._summary)
+        self._index_due, self._indexed_segment = time.monotonic() + SECONDS_BETWEEN_INDEXES, self._summary.segment
+
+    def _roll_over_if_due(self) -> None:
+        finished, size, sign = self._summary.segment, self._summary.offset, self._sign
+        if size < self._segment_size:
+            return
+        self._flush()
         self._make_room()
+        self._begin_segment(finished + 1)
+        sign.close()
+        self._finished_sizes[finished], self._times_thinned[finished] = size, 0
+        self._write_index()
 
     def _make_room(self) -> None:
         room = self._max_size - self._tensor_bytes - self._set_aside - 2 * self._segment_size
+        youth = self._max_size // self._segment_size
         while self._times_thinned and sum(self._finished_sizes.values()) > room:
+            # The index must point past a segment before that segment is rewritten.
+            if self._indexed_segment < self._summary.segment:
+                self._write_index()
             # Each thinning counts as so much youth, which leaves history ever sparser with age.
-            number = min(self._times_thinned, key=lambda n: n + self._times_thinned[n] * SEGMENTS_IN_THE_LIMIT)
-            path = layout.segment_path(self.process, number)
-            records = thin(list(FrameReader[Record](path, Record)), self._summary.findings.values())
-            content = PREAMBLE + b"".join(map(frame, records))
-            if len(content) < self._finished_sizes[number]:
-                layout.replace_file(path, content)
-                self._finished_sizes[number] = len(content)
+            number = min(self._times_thinned, key=lambda n: n + self._times_thinned[n] * youth)
+            before = self._finished_sizes[number]
+            self._finished_sizes[number] = self._thin(layout.segment_path(self.process, number))
+            if self._finished_sizes[number] < before:
                 self._times_thinned[number] += 1
             else:
                 del self._times_thinned[number]
+
+    def _thin(self, segment: Path) -> int:
+        """Return its size."""
+        stamp = layout.stamp_of(segment)
+        if stamp is None:
+            return 0
+        records = thin(list(FrameReader[Record](segment, Record)), self._summary.findings.values())
+        content = PREAMBLE + b"".join(map(frame, records))
+        if len(content) < stamp.size:
+            layout.replace_file(segment, content)
+        return min(len(content), stamp.size)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_SECONDS_FOR_THE_DISK = 0.5
 
 
 def _start() -> None:
@@ -52,12 +53,32 @@ class _TorchImportWatcher:
 
 
 def _say_if_nothing_was_watched() -> None:
-    if '"leader_pid": {}}}'.format(os.getpid()) in os.environ.get("PROBE_RUN", ""):  # noqa: UP032
-        import json
+    if '"leader_pid": {}}}'.format(os.getpid()) not in os.environ.get("PROBE_RUN", ""):  # noqa: UP032
+        return
+    import json
+    import shutil
+    import threading
 
-        run = json.loads(os.environ["PROBE_RUN"])["run"]
-        if os.path.isdir(run) and not any(name.startswith("rank") for name in os.listdir(run)):
-            sys.stderr.write("probe: nothing was watched: no process ran a training step or a module's inference\n")
+    run = json.loads(os.environ["PROBE_RUN"])["run"]
+    verdicts = []
+
+    def look() -> None:
+        try:
+            has_no_trace = not any(name.startswith("rank") for name in os.listdir(run))
+            # A disk that is full or read-only would have none either way.
+            verdicts.append(has_no_trace and os.access(run, os.W_OK) and shutil.disk_usage(run).free)
+        except OSError:
+            return
+
+    # In a thread, since the file system may have stalled.
+    thread = threading.Thread(target=look, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return
+    thread.join(_SECONDS_FOR_THE_DISK)
+    if any(verdicts):
+        sys.stderr.write("probe: nothing was watched: no process ran a training step or a module's inference\n")
 
 
 def _run_the_hidden_sitecustomize() -> None:

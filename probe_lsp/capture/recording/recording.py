@@ -179,7 +179,7 @@ class Recording:
         self._close_takes(self._where.step)
         shelf = self._shelf
         shelf.wait(self._where.step)
-        if not shelf.calls and not self.has_begun:
+        if shelf.is_lost or self._session.recorder.job.is_cut_off or (not shelf.calls and not self.has_begun):
             return
         lines = list(self.chooser.unused_patterns()) if self._has_chosen else []
         if shelf.calls:

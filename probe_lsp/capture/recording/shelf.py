@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -11,12 +9,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from probe_lsp.capture.recorder import Recorder
+from probe_lsp.capture.storage import reason_of
 from probe_lsp.numerics.contents import copy_of
 from probe_lsp.numerics.flat import dtype_name
 from probe_lsp.numerics.torch_internals import version_of
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import LARGEST_RECORD, PREAMBLE, frame
 from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, RecordedCall, Row, tensor_file
+from probe_lsp.trace.records import Gap
 from probe_lsp.trace.writer import TraceWriter
 
 SHARE_OF_THE_LIMIT = 0.5
@@ -25,8 +25,6 @@ SHARE_FOR_TENSORS = 0.9
 BYTES_IN_A_FILE = 32 << 20
 MOST_WAITING_BYTES = 2 * BYTES_IN_A_FILE
 BYTES_OF_A_TENSORS_HEADER = 128
-# Training waits for a disk that is only slow, and gives up on one that has stopped.
-LONGEST_WAIT_SECONDS = 30.0
 _WAY_OUT = "raise --max-size, or choose less"
 
 
@@ -42,10 +40,11 @@ class Shelf:
         self._gathered_bytes = self._gatherer = 0
         # Where each weight is, so that one that does not change, as in generation, is not stored for every step.
         self._weights: dict[object, int] = {}
-        self._waiting: deque[tuple[threading.Event, int]] = deque()
+        self._sent_bytes = self._done_bytes = 0
+        self._writer: TraceWriter | None = None
         self._failure: str | None = None
         self._has_refused = False
-        self.is_closed = False
+        self.is_closed = self.is_lost = False
         self.calls = self.tensors = self.left_out = 0
 
     def put_tensor(self, take: object, tensor: Tensor, row: int, checksum: int | None, step: int) -> int:
@@ -110,15 +109,14 @@ class Shelf:
 
     def wait(self, step: int, most_bytes: int = 0) -> None:
         """Until no more than so many bytes are still on their way."""
-        waiting = self._waiting
-        while waiting and waiting[0][0].is_set():
-            waiting.popleft()
-        while not self.is_closed and sum(size for _, size in waiting) > most_bytes:
-            self._recorder.drain()
-            if not waiting.popleft()[0].wait(LONGEST_WAIT_SECONDS):
-                self._close(step, "the disk does not answer")
-        if self._failure:
-            self._close(step, f"it could not be written ({self._failure}), and its last part is lost too")
+        # Training waits for a disk that is only slow, and not for one that has stopped.
+        is_behind = not self.is_lost and self._sent_bytes - self._done_bytes > most_bytes and not self._recorder.drain()
+        reason = self._failure or (is_behind and most_bytes and "the disk does not answer")
+        if reason and not self.is_lost:
+            self.is_closed = self.is_lost = True
+            # The recorder has told of the disk.
+            lost = f"it could not be written ({reason}), and its last part is lost too"
+            self._recorder.add(Gap(f"what was to be recorded from step {step} on: {lost}"))
 
     def _drop_gathered(self) -> None:
         self.tensors -= len(self._gathered)
@@ -141,20 +139,20 @@ class Shelf:
         self._send(lambda writer: layout.replace_file(tensor_file(writer.process, file), save(tensors)), size, step)
 
     def _send(self, write: Callable[[TraceWriter], None], size: int, step: int) -> None:
-        done = threading.Event()
-
         def task(writer: TraceWriter | None) -> None:
             try:
-                if writer is None:
-                    self._failure = "there is no trace"
+                self._writer = self._writer or writer
+                if writer is None or writer is not self._writer:
+                    self._failure = self._failure or "the trace is not there"
                 elif not self._failure:
                     writer.set_aside(size)
                     write(writer)
             except Exception as error:
-                self._failure = getattr(error, "strerror", None) or repr(error)
+                self._failure = reason_of(error)
+                raise
             finally:
-                done.set()
+                self._done_bytes += size
 
-        self._waiting.append((done, size))
-        self._recorder.in_background(task)
+        self._sent_bytes += size
+        self._recorder.in_background(task, size)
         self.wait(step, MOST_WAITING_BYTES)
