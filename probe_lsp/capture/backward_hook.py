@@ -63,7 +63,9 @@ class BackwardHook:
             returned = {id(each): gradient for each, gradient in zip(inputs, returned, strict=True)}
         if _PIPELINING in sys.modules and _is_called_from(frame, _PIPELINING):
             session.note_gap("a pipeline schedule as a whole: each stage is checked alone, and may blame its input")
-        session.after_backward(Backward(list(losses), list(seeds), keeps_graph, returned, frame, self._gate.enclosing))
+        session.steps.after_backward(
+            Backward(list(losses), list(seeds), keeps_graph, returned, frame, self._gate.enclosing)
+        )
 
     def _are_weights(self, inputs: Any) -> bool:
         """`autograd.grad` is the step's backward pass only if it is taken to update the weights by hand."""

@@ -98,7 +98,7 @@ class CallHooks:
                     functions.after_opaque, "checkpoint" if _is_checkpoint(callee) else name, inputs, frame, result
                 )
         except Exception:
-            session.failed_call = call
+            session.calls.failed = call
             raise
         finally:
             if leave:
@@ -106,7 +106,7 @@ class CallHooks:
             gate.enclosing, gate.passing, functions.scope = outer, not gate.is_open, scope
             gate.resume(was_on)
         if outer is None:
-            gate.safely(session.leave_call, call, result)
+            gate.safely(session.calls.leave, call, result)
         return result
 
     @never_compiled
@@ -122,7 +122,7 @@ class CallHooks:
         if not gate.is_watchable():
             return None
         self._before_outermost()
-        return gate.safely(self._session.enter_call, callee, name, args, kwargs, frame)
+        return gate.safely(self._session.calls.enter, callee, name, args, kwargs, frame)
 
     def _may_change_thread(self, callee: Any) -> bool:
         if self._gate.enclosing or not internals.is_plain_eager() or not isinstance(callee, Module):

@@ -102,7 +102,7 @@ class Functions:
         self._tape.finish(call, outputs, written)
         self.computed = self.computed or not traits.only_moves
         if uses_parameter and call.differentiable:
-            session.before_forward()
+            session.steps.before_forward()
         if self._deep_steps.current or session.recording:
             self.after_inner(traits, args, kwargs, frame, call.place, pending, result)
         if not call.differentiable and call.floating and not outputs[0].dim():
@@ -117,7 +117,7 @@ class Functions:
         elif not _is_bad(value) and not (type(value) is str and ("nan" in value or "inf" in value)):
             return
         if scalar is not None and scalar.numel() == 1 and not scalar.is_meta and _is_bad(scalar.item()):
-            self._session.note_scalar(scalar, self._sites.place(frame))
+            self._session.calls.note_scalar(scalar, self._sites.place(frame))
 
     def _begin(self, function: Callable[..., Any], traits: Traits, args: Any, kwargs: Any, frame: FrameType) -> Call:
         call = self._tape.open(function, traits.name, self._sites.place(frame), args, kwargs)
@@ -132,7 +132,7 @@ class Functions:
         if traits.is_loss and not call.modes[0]:
             self._session.guard.check_outputs(call, [scalar], self._session.clock.step)
         elif traits.name in _SUMS and type(scalar) is Tensor and scalar.is_cpu and _is_bad(scalar.item()):
-            self._session.note_scalar(scalar, call.place)
+            self._session.calls.note_scalar(scalar, call.place)
 
     def _tested_scalar(self, call: Call | None) -> Tensor | None:
         """The loss in `if torch.isnan(loss):`, which a program drops before any backward pass."""

@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from probe_lsp.capture.backward_hook import BackwardHook
 from probe_lsp.capture.call_hooks import CallHooks
 from probe_lsp.capture.camouflage import chain_of, hide_frames
+from probe_lsp.capture.crashes import examine_crash
 from probe_lsp.capture.function_mode import FunctionMode
 from probe_lsp.capture.functions import Functions
 from probe_lsp.capture.gate import Function, Gate
@@ -95,7 +96,7 @@ class Hooks:
             # A fault that is found only now has no run left to stop.
             with suppress(SystemExit):
                 if stepped:
-                    self._gate.safely(self.session.after_optimizer_step, stepped, sys._getframe(1), None)
+                    self._gate.safely(self.session.steps.after_optimizer_step, stepped, sys._getframe(1), None)
                 self._gate.safely(self.session.finish)
         finally:
             self.uninstall()
@@ -145,6 +146,6 @@ class Hooks:
             original(kind, error, error.__traceback__)
             if isinstance(error, Exception):
                 with suppress(SystemExit):
-                    self._gate.safely(self.session.examine_crash, error)
+                    self._gate.safely(examine_crash, self.session, error)
 
         return excepthook

@@ -66,7 +66,7 @@ class OptimizerHooks:
         if self._depth:
             self._depth += 1
             return None
-        self._gate.safely(self._session.before_optimizer_step, optimizer, self._in_scaler)
+        self._gate.safely(self._session.steps.before_optimizer_step, optimizer, self._in_scaler)
         self._depth, self._mode_is_parked = 1, self._gate.suspend()
         if kwargs and callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watched_closure(kwargs["closure"], optimizer)}
@@ -82,7 +82,7 @@ class OptimizerHooks:
                 result = original(*args, **kwargs)
             finally:
                 self._in_closure = False
-            self._gate.safely(self._session.before_optimizer_step, optimizer, self._in_scaler)
+            self._gate.safely(self._session.steps.before_optimizer_step, optimizer, self._in_scaler)
             self._mode_is_parked = self._gate.suspend()
             return result
 
@@ -96,7 +96,7 @@ class OptimizerHooks:
         if not self._depth:
             self._has_stepped = True
             self._unpark_mode()
-            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), (args, kwargs))
+            self._gate.safely(self._session.steps.after_optimizer_step, optimizer, sys._getframe(2), (args, kwargs))
 
     def _unpark_mode(self) -> None:
         self._gate.resume(self._mode_is_parked)
@@ -123,5 +123,5 @@ class OptimizerHooks:
             self._in_scaler = False
         if not self._has_stepped and not self._depth:
             optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
-            self._gate.safely(self._session.after_optimizer_step, optimizer, sys._getframe(2), None, True)
+            self._gate.safely(self._session.steps.after_optimizer_step, optimizer, sys._getframe(2), None, True)
         return result
