@@ -308,7 +308,8 @@ class Replay:
             # The program's own tensor is the surer one; the replayed one tells where its bad values came from.
             if not (prefer_replayed or maker.differentiable or use.requires_grad) and self._unchanged(use) is not None:
                 assert original is not None
-                self._tracker.inherit(original, tensor)
+                with internals.dispatch_modes_suspended():
+                    self._tracker.inherit(original, tensor)
                 tensor = original
         elif tensor is None:
             raise Refusal("one of its inputs no longer exists")
