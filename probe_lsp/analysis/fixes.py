@@ -13,7 +13,7 @@ from probe_lsp.analysis.operators import canonical, family
 from probe_lsp.analysis.reasons import DOMAINS
 from probe_lsp.source.comments import IGNORE
 from probe_lsp.source.edits import Point, Span
-from probe_lsp.source.syntax import Edit, Syntax, applied, insertion
+from probe_lsp.source.syntax import Edit, Syntax, insertion
 from probe_lsp.trace.records import Finding, Operand
 
 SAFE_EPS = "1e-4"
@@ -63,7 +63,7 @@ def remedies(finding: Finding, syntax: Syntax, span: Span) -> list[Fix]:
     fixes = [*_raise_eps(finding, syntax, operation)]
     if finding.inputs and finding.rule != "nonfinite-input" and _takes_copies(operation):
         fixes += [*_clamp(finding, syntax, operation), *_widen(finding, syntax, operation)]
-    return [fix for fix in fixes if fix.edits and Syntax(applied(fix.edits, syntax.lines)).tree.body]
+    return [fix for fix in fixes if fix.edits and not syntax.is_broken_by(fix.edits)]
 
 
 def silence(rule: str, syntax: Syntax, span: Span) -> Fix | None:

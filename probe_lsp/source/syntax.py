@@ -6,6 +6,7 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from probe_lsp.source.edits import Point, Span
@@ -37,7 +38,8 @@ class Syntax:
 
     def around(self, span: Span) -> Iterator[ast.expr | ast.stmt]:
         """The statements and expressions that contain a span, outermost first."""
-        for node in ast.walk(self.tree):
+        near = (each for each in self.tree.body if _first_line(each) <= span.start.line < (each.end_lineno or 0))
+        for node in chain.from_iterable(map(ast.walk, near)):
             if isinstance(node, ast.expr | ast.stmt) and node.lineno <= span.start.line + 1 <= (node.end_lineno or 0):
                 own = self.span(node)
                 if own.start <= span.start and span.end <= own.end:
@@ -63,7 +65,19 @@ class Syntax:
         return [insertion(Point(line, column - 1), f"{separator}{name}={value}")]
 
     def is_changed_by(self, edits: Sequence[Edit]) -> bool:
-        return ast.dump(Syntax(applied(edits, self.lines)).tree) != ast.dump(self.tree)
+        before, after = self._before_and_after(edits)
+        return ast.dump(Syntax(before).tree) != ast.dump(Syntax(after).tree)
+
+    def is_broken_by(self, edits: Sequence[Edit]) -> bool:
+        return not Syntax(self._before_and_after(edits)[1]).tree.body
+
+    def _before_and_after(self, edits: Sequence[Edit]) -> tuple[Sequence[str], Sequence[str]]:
+        """Only the outermost statements that the edits touch, since a long file takes long to parse."""
+        cuts = [_first_line(each) for each in self.tree.body if not each.col_offset]
+        first, last = min(each.span.start.line for each in edits), max(each.span.end.line for each in edits)
+        start = max((cut for cut in cuts if cut <= first), default=0)
+        end = min((cut for cut in cuts if cut > last), default=len(self.lines))
+        return self.lines[start:end], applied(edits, self.lines[:end])[start:]
 
     def _point(self, line: int, utf8_bytes: int) -> Point:
         return Point(line - 1, len(self.lines[line - 1].encode(errors="replace")[:utf8_bytes].decode(errors="ignore")))
@@ -76,6 +90,10 @@ def applied(edits: Sequence[Edit], lines: Sequence[str]) -> list[str]:
         joined = lines[start.line][: start.column] + text + lines[end.line][end.column :]
         lines[start.line : end.line + 1] = joined.split("\n")
     return lines
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ()))) - 1
 
 
 def _parse(lines: Sequence[str]) -> ast.Module | None:
