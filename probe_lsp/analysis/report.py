@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from probe_lsp.trace.records import SEVERITIES, Finding
+from probe_lsp.trace.records import SEVERITIES, Finding, Location, Severity
 from probe_lsp.trace.summary import Summary
 
 _PHASES = ("forward", "backward", "update")
@@ -54,21 +54,28 @@ def _one_for_each_cause(findings: Iterable[Finding]) -> list[Finding]:
         by_id[first.id] = replace(
             first, last_step=max(first.last_step, finding.last_step), count=max(first.count, finding.count)
         )
-    kept: list[Finding] = []
-    for finding in by_id.values():
-        if not any(_accounts_for(earlier, finding) for earlier in kept):
-            kept.append(finding)
-    return kept
+    return list(_without_consequences(by_id.values()))
+
+
+def _without_consequences(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """They come by severity, and then by step."""
+    severities: dict[tuple[Location | None, Location | None], Severity] = {}
+    # For each severity, the last step that each rank's findings reach so far.
+    reaches: dict[Severity, dict[int, int]] = {severity: {} for severity in SEVERITIES}
+    for finding in findings:
+        place, reach = (finding.location, finding.library), reaches[finding.severity]
+        is_nonfinite = finding.rule.startswith("nonfinite")
+        if is_nonfinite and severities.get(place, finding.severity) != finding.severity:
+            continue
+        # A rank that only received bad gradients cannot find their origin.
+        if not finding.exact and any(rank != finding.rank and finding.step <= last for rank, last in reach.items()):
+            continue
+        if is_nonfinite:
+            severities[place] = finding.severity
+        reach[finding.rank] = max(reach.get(finding.rank, finding.last_step), finding.last_step)
+        yield finding
 
 
 def _order(finding: Finding) -> tuple[int, int, int, bool, int]:
     severity = SEVERITIES.index(finding.severity)
     return severity, finding.step, _PHASES.index(finding.phase), not finding.exact, finding.rank
-
-
-def _accounts_for(earlier: Finding, later: Finding) -> bool:
-    if earlier.severity != later.severity:
-        are_nonfinite = earlier.rule.startswith("nonfinite") and later.rule.startswith("nonfinite")
-        return are_nonfinite and (earlier.location, earlier.library) == (later.location, later.library)
-    # A rank that only received bad gradients cannot find their origin.
-    return not later.exact and earlier.rank != later.rank and earlier.step <= later.step <= earlier.last_step
