@@ -56,8 +56,11 @@ def bits_of_headroom(peak: float, dtype: str) -> float | None:
     return math.log2(LARGEST[dtype]) - math.log2(peak) if dtype in LARGEST and 0 < peak < math.inf else None
 
 
-def sparkline(values: Sequence[float]) -> str:
-    """On a log scale if the values span more than two powers of ten."""
+def sparkline(values: Sequence[float], most_bars: int | None = None) -> str:
+    """A bar for each value, or for the mean of some. On a log scale if they span more than two powers of ten."""
+    if most_bars and len(values) > most_bars:
+        parts = (values[len(values) * n // most_bars : len(values) * (n + 1) // most_bars] for n in range(most_bars))
+        values = [sum(value / len(part) for value in part) for part in parts]
     finite = [value for value in values if math.isfinite(value)]
     if finite and max(finite) > 100 * min(finite) > 0:
         return sparkline([math.log(value) if math.isfinite(value) else value for value in values if value])

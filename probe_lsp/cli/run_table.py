@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Sequence
 
 from rich.table import Table
 from rich.text import Text
 
+from probe_lsp.analysis.digest import sparkline
 from probe_lsp.analysis.phrases import number, plural
 from probe_lsp.analysis.run import FINISHED
 from probe_lsp.analysis.text import printable
@@ -17,7 +16,6 @@ from probe_lsp.trace.records import SEVERITIES
 
 MOST_RUNS = 12
 SPARKLINE_WIDTH = 16
-_BARS = "▁▂▃▄▅▆▇█"
 _STYLES = {"live": "green", "paused": "yellow", "died": "red", "unreadable": "red", "error": "bold red"}
 _STYLES |= {"warning": "yellow", "info": "cyan"}
 
@@ -42,21 +40,10 @@ def run_table(runs: list[Followed], width: int, height: int) -> Table:
             Text(f"{last.number:,}" if last else ""),
             Text(number(rate) if rate else ""),
             Text(number(losses[-1]) if losses else ""),
-            Text(sparkline(losses), "blue"),
+            Text(sparkline(losses, SPARKLINE_WIDTH), "blue"),
             _findings(each),
         )
     return table
-
-
-def sparkline(values: Sequence[float]) -> str:
-    """Each bar is the mean of some steps, and `!` stands for those with a NaN or Inf."""
-    count = min(len(values), SPARKLINE_WIDTH)
-    parts = (values[len(values) * each // count : len(values) * (each + 1) // count] for each in range(count))
-    # Halved, so that no difference of two overflows.
-    means = [sum(value / len(part) / 2 for value in part) for part in parts]
-    finite = list(filter(math.isfinite, means)) or [0.0]
-    low, span = min(finite), (max(finite) - min(finite)) or 1.0
-    return "".join(_BARS[round((mean - low) / span * 7)] if math.isfinite(mean) else "!" for mean in means)
 
 
 def _findings(each: Followed) -> Text:

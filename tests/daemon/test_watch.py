@@ -9,8 +9,8 @@ import signal
 
 import pytest
 
+from probe_lsp.analysis.digest import sparkline
 from probe_lsp.cli import watch
-from probe_lsp.cli.run_table import sparkline
 from probe_lsp.daemon import following
 from probe_lsp.trace.records import End, Finding
 
