@@ -8,15 +8,17 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from probe_lsp.analysis import perturbed
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.analysis.streams import cursor_of
-from probe_lsp.trace.reader import is_damage
+from probe_lsp.trace.packed_graph import WITH_PACKED_GRAPHS, PackedGraph
+from probe_lsp.trace.reader import Slices
 from probe_lsp.trace.records import (
     Deep,
     Gap,
@@ -29,6 +31,7 @@ from probe_lsp.trace.records import (
     Perturbed,
     Record,
     Site,
+    Step,
 )
 from probe_lsp.trace.stats import COLUMNS, UNMEASURED, Packed, Stats
 
@@ -59,7 +62,7 @@ class Layout:
     """A graph, and which of its nodes are the results of which expression."""
 
     def __init__(self, graph: Graph, sites: dict[int, Site]) -> None:
-        self.graph, self._sites = _sharing_parts(graph), sites
+        self.graph, self._sites = graph, sites
 
     @cached_property
     def results(self) -> dict[Location, list[int]]:
@@ -93,33 +96,16 @@ class Frame(NamedTuple):
 class History:
     def __init__(self, process: Path) -> None:
         self.process = process
-        self.models: list[tuple[Model, Parameters]] = []
-        # Evenly spread over the deep steps so far, and the newest.
-        self.frames: list[Frame] = []
-        self.places: dict[str, set[Location]] = {}
-        # Each mode's newest step.
-        self.perturbed: list[Perturbed] = []
-        self.damage: list[str] = []
         # It grows with everything that there is to show.
         self.revision = 0
-        self._cursor = cursor_of(process)
-        self._unread: Iterator[Record] | None = None
-        self.sites: dict[int, Site] = {}
-        self._layout: Layout | None = None
-        self._parameters = Parameters(-1, [])
-        self._deep_steps = 0
-        self._stride = 1
+        self.cursor = cursor_of(process)
+        self.cursor.record_type = WITH_PACKED_GRAPHS
+        self._slices = Slices()
+        self._start()
 
     def read(self, seconds: float = math.inf) -> bool:
         """Read what is new for about so long, and return whether that was all of it."""
-        deadline = time.monotonic() + seconds
-        unread, self._unread = self._unread or iter(self._cursor), None
-        for record in unread:
-            self._add(record)
-            if time.monotonic() > deadline:
-                self._unread = unread
-                return False
-        return True
+        return self._slices.run(self._read, time.monotonic() + seconds)
 
     def latest(self, place: Location | None = None) -> Frame | None:
         """The newest step in which an expression ran. After a fault all is NaN, so a sound one is preferred."""
@@ -137,7 +123,40 @@ class History:
         )
         return perturbed.at_sites(self.perturbed, sites)
 
+    def _read(self) -> Iterator[None]:
+        if self.cursor.rewind():
+            self._start()
+        for record in self.cursor:
+            if type(record) is PackedGraph or type(record) is Deep:
+                yield from self._add_large(record)
+            else:
+                self._add(record)
+            yield
+
+    def _add_large(self, record: Graph | Deep) -> Iterator[None]:
+        if isinstance(record, PackedGraph) and not (self._layout and self._layout.graph.id == record.id):
+            try:
+                record = yield from record.unpacked()
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self.damage.append(f"a damaged graph in {self.process.name} was passed over")
+                return
+        self._add(record)
+
+    def _start(self) -> None:
+        self.models: list[tuple[Model, Parameters]] = []
+        self.places: dict[str, set[Location]] = {}
+        # Each mode's newest step.
+        self.perturbed: list[Perturbed] = []
+        self.damage: list[str] = []
+        self.sites: dict[int, Site] = {}
+        self._layout: Layout | None = None
+        self._parameters = Parameters(-1, [])
+        self._keep_only([])
+        self.revision += 1
+
     def _add(self, record: Record) -> None:
+        if type(record) is Step:
+            return
         match record:
             case Site():
                 self.sites[record.id] = record
@@ -149,8 +168,8 @@ class History:
                 self.models.append((record, self._parameters))
                 self.revision += 1
             case Header():
-                # An imported dump that was written over starts again, and so do its graphs' ids.
-                self._layout = None
+                # An imported dump that was written over starts again.
+                self._start()
             case Graph() if not self._layout or record.id != self._layout.graph.id:
                 self._layout = Layout(record, self.sites)
             case Deep() if self._layout and self._layout.graph.id == record.graph:
@@ -158,10 +177,11 @@ class History:
             case Perturbed():
                 self.perturbed = perturbed.latest([*self.perturbed, record])
                 self.revision += 1
-            case Gap() if is_damage(record.text):
+            case Gap(kind="damaged"):
                 self.damage.append(record.text)
 
     def _keep_only(self, frames: list[Frame]) -> None:
+        # Evenly spread over the deep steps so far, and the newest.
         self.frames, self._deep_steps, self._stride = frames, len(frames), 1
 
     def _keep(self, frame: Frame) -> None:
@@ -174,19 +194,6 @@ class History:
         self.frames.append(frame)
         self._deep_steps += 1
         self.revision += 1
-
-
-def _sharing_parts(graph: Graph) -> Graph:
-    """As it is decoded each node has names and a shape of its own, which is more than half of its memory."""
-    shared: dict[Any, Any] = {}
-    one = shared.setdefault
-    nodes = [
-        GraphNode(
-            one(n.op, n.op), n.site, one(n.module, n.module), n.inputs, one(n.dtype, n.dtype), one(n.shape, n.shape)
-        )
-        for n in graph.nodes
-    ]
-    return replace(graph, nodes=nodes)
 
 
 def _row(packed: Packed, row: int) -> Stats:

@@ -18,9 +18,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
 from probe_lsp.cli.arguments import chosen_run
+from probe_lsp.cli.progress import open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED
 from probe_lsp.errors import OptionError
 
@@ -61,7 +61,7 @@ def main(args: Namespace) -> int:
         raise OptionError(f"say what {args.target} should agree with: --against pkg.mod:reference")
     if stray := next((name for name in _FOR_KERNELS if getattr(args, name) is not None), None):
         raise OptionError(f"--{stray.replace('_', '-')} is for a kernel, which is checked --against a reference")
-    run = Run(chosen_run(args.target))
+    run = open_run(chosen_run(args.target))
     from probe_lsp.checking.runs import check_run
 
     with _progress() as progress:

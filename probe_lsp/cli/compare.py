@@ -22,6 +22,7 @@ from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.streams import find_run
 from probe_lsp.analysis.text import Printer, printable, tally, wants_colour
 from probe_lsp.cli import tables
+from probe_lsp.cli.progress import open_run, progress_bar
 from probe_lsp.cli.report import THRESHOLD_FAILED, add_fail_on, as_json, fails
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.trace import layout
@@ -61,7 +62,7 @@ def main(args: Namespace) -> int:
 
 def _opened(path: Path) -> Run | list[Path]:
     try:
-        return Run(find_run(path))
+        return open_run(find_run(path))
     except TraceError:
         if files := checkpoint_files(path):
             return files
@@ -73,7 +74,8 @@ def _of_runs(reference: Run, target: Run) -> tuple[Report, str, Iterable[tables.
         hint = "a dump directory stands for its newest run, so name the runs in it"
         print(printable(f"probe: both sides are {target.path}; {hint}"), file=sys.stderr)
     saved = _SavedTensors()
-    comparison = compare_runs(reference, target, saved.measure)
+    with progress_bar("comparing") as show:
+        comparison = compare_runs(reference, target, saved.measure, show)
     # Another tool's dump is left as it is, and a read-only run is compared all the same.
     if layout.processes(target.path) and not is_itself:
         with suppress(OSError, TraceError):
@@ -83,18 +85,8 @@ def _of_runs(reference: Run, target: Run) -> tuple[Report, str, Iterable[tables.
 
 
 def _verdict(comparison: Comparison, report: Report) -> str:
-    compared = f"{plural(report.steps, 'inference call' if report.inference else 'step')} ({report.deep_steps:,} deep)"
-    compared += f" on {plural(report.processes, 'rank')}" * (report.processes > 1)
-    verdict = f"{tally(report.findings) or 'no findings'} in {compared}" + f"; {report.ignored:,} ignored" * bool(
-        report.ignored
-    )
-    if comparison.has_parted:
-        return f"{verdict}: compared up to where the runs part"
-    if comparison.is_exact:
-        return f"{verdict}: the runs agree exactly in all that was recorded"
-    return f"{verdict}: the runs agree within rounding" + f", their outputs to {comparison.worst:.1e}" * bool(
-        comparison.worst
-    )
+    ignored = f"; {report.ignored:,} ignored" * bool(report.ignored)
+    return f"{tally(report.findings) or 'no findings'} in {comparison.extent}{ignored}: {comparison.verdict}"
 
 
 def _of_checkpoints(reference: list[Path], target: list[Path]) -> tuple[Report, str, Iterable[tables.Row]]:

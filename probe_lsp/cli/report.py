@@ -8,9 +8,9 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from probe_lsp.analysis.report import Report
-from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import Printer, message, wants_colour
 from probe_lsp.cli.arguments import add_run_path, chosen_run
+from probe_lsp.cli.progress import open_run
 from probe_lsp.trace.records import SEVERITIES, Finding
 
 THRESHOLD_FAILED = 2
@@ -27,7 +27,7 @@ def add_fail_on(parser: ArgumentParser, help: str) -> None:
 
 
 def main(args: Namespace) -> int:
-    result = Run(chosen_run(args.path)).report()
+    result = open_run(chosen_run(args.path)).report()
     if args.format == "text":
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         print(Printer(result.directory, wants_colour(sys.stdout), result.processes > 1).report(result))

@@ -7,9 +7,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from probe_lsp.analysis.repro import finding_by_id, write_repro
-from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
 from probe_lsp.cli.arguments import add_run_path, chosen_run
+from probe_lsp.cli.progress import open_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    run = Run(chosen_run(args.path))
+    run = open_run(chosen_run(args.path))
     script = write_repro(run, finding_by_id(run, args.finding), args.output)
     print(printable(f"wrote {script} and {script.with_suffix('.safetensors')}, which holds some of the run's data"))
     print(printable(f"run it with: python {shlex.quote(str(script))}"))

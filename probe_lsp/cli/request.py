@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from probe_lsp.analysis.run import Run
 from probe_lsp.cli.arguments import add_run_path, chosen_run
+from probe_lsp.cli.progress import open_run
 from probe_lsp.daemon.requests import REQUESTS, ask
 from probe_lsp.errors import OptionError
 from probe_lsp.perturbation_plan import parse_modes
@@ -27,5 +27,5 @@ def main(args: Namespace) -> int:
         raise OptionError(f"--steps must be from 1 to {MOST_STEPS}, not {args.steps}")
     if args.modes and (args.request != "perturb" or not parse_modes(args.modes)):
         raise OptionError("--modes goes with `probe request perturb`, and names at least one mode")
-    print(ask(Run(chosen_run(args.path)), args.request, args.steps, args.modes))
+    print(ask(open_run(chosen_run(args.path)), args.request, args.steps, args.modes))
     return 0

@@ -12,9 +12,9 @@ from typing import Any
 
 from probe_lsp.analysis.phrases import describe, library_place, short_place
 from probe_lsp.analysis.recordings import FILTERS, Entry, Value, entries
-from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
 from probe_lsp.cli.arguments import add_run_path, chosen_run
+from probe_lsp.cli.progress import open_run
 from probe_lsp.cli.report import strict
 from probe_lsp.errors import TraceError
 from probe_lsp.recording_plan import plan_from
@@ -48,7 +48,7 @@ def main(args: Namespace) -> int:
         for entry in chain([first], found):
             print(json.dumps(_as_json(entry)))
         return 0
-    report = Run(run).report()
+    report = open_run(run).report()
     for line in _as_text(chain([first], found), report.processes > 1):
         print(printable(line))
     for gap in report.gaps:

@@ -36,6 +36,8 @@ def main(args: Namespace) -> int:
         raise TraceError("view needs a terminal: `probe report` and `probe watch` write to a pipe or a file")
     # Textual draws on the next tick of this clock, which stands still when there is nothing to draw.
     os.environ.setdefault("TEXTUAL_FPS", "250")
+    # A key press waits so long for a comparison in the background, each time that it has touched the terminal.
+    sys.setswitchinterval(0.0005)
     gc.disable()
     from probe_tui.app import Browser
 

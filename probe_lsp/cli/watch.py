@@ -17,6 +17,7 @@ from typing import Any
 from probe_lsp.analysis.phrases import number
 from probe_lsp.analysis.run import FINISHED
 from probe_lsp.analysis.text import Printer, printable, wants_colour
+from probe_lsp.cli.progress import open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED, add_fail_on, fails, finding_as_json, strict
 from probe_lsp.daemon.following import Followed, follow
 from probe_lsp.errors import OptionError, TraceError
@@ -52,7 +53,7 @@ def main(args: Namespace) -> int:
     sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     began = time.monotonic()
     history: set[Path] | None = None
-    with closing(follow(directory)) as looks, _display(args.format) as show, _commands(args.exec) as announce:
+    with closing(follow(directory, open_run)) as looks, _display(args.format) as show, _commands(args.exec) as announce:
         for runs in looks:
             if history is None:
                 history = {each.path for each in runs if each is not runs[-1] or each.state != "starting"}

@@ -5,9 +5,11 @@ from __future__ import annotations
 import queue
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from probe_lsp.analysis.report import Report
 from probe_lsp.analysis.run import FINISHED, Run
@@ -25,8 +27,8 @@ BYTES_OF_HISTORY = 1 << 18
 
 
 class Followed:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, open_run: Callable[[Path], Run]) -> None:
+        self.path, self._open_run = path, open_run
         self.run: Run | None = None
         self.report: Report | None = None
         self.state = ""
@@ -38,7 +40,7 @@ class Followed:
 
     def refresh(self) -> None:
         try:
-            self.run = run = self.run or Run(self.path)
+            self.run = run = self.run or self._open_run(self.path)
             # The state comes first, so that a run that has finished has all its findings.
             state = run.state
             if run.refresh() or self.report is None or self.problem:
@@ -71,10 +73,10 @@ class Followed:
             stamp = layout.stamp_of(layout.segment_path(process, segment))
             self._cursor = cursor_of(process, segment, max(0, (stamp.size if stamp else 0) - BYTES_OF_HISTORY), (Step,))
             self.steps.clear()
-        self.steps.extend(record for record in self._cursor or () if isinstance(record, Step))
+        self.steps.extend(replace(each, gradient_norms=[]) for each in self._cursor or () if isinstance(each, Step))
 
 
-def follow(directory: Path) -> Generator[list[Followed]]:
+def follow(directory: Path, open_run: Callable[[Path], Run] = Run) -> Generator[list[Followed]]:
     """Without end, twice a second: the runs in a dump directory, oldest first, or the one run that it is."""
     changes: queue.SimpleQueue[Path | None] = queue.SimpleQueue()
     watcher = Watcher(changes.put, SECONDS_BETWEEN_RESCANS)
@@ -88,7 +90,7 @@ def follow(directory: Path) -> Generator[list[Followed]]:
             with suppress(OSError):
                 paths = runs_at(directory)
             for path in paths:
-                each = followed.setdefault(path, Followed(path))
+                each = followed.get(path) or followed.setdefault(path, Followed(path, open_run))
                 if each.state not in FINISHED or each.report is None or path in touched or None in changed:
                     each.refresh()
             # One that has gone is remembered, so that its findings are not new if it comes back.

@@ -61,7 +61,7 @@ class ProbeServer(LanguageServer):
         follower.documents.sync()
         if (roots := self.roots()) != follower.folders.roots:
             follower.folders.roots, rescan = roots, True
-        follower.update(rescan)
+        follower.update(rescan, is_edit=True)
 
     def answer(self, document: types.TextDocumentIdentifier, feature: Callable[[Shown, Text], T]) -> T | None:
         shown, text = self.follower.shown, self.follower.documents.text(document.uri)
@@ -85,7 +85,11 @@ def build_server() -> ProbeServer:
 def _add_lifecycle(server: ProbeServer) -> None:
     @server.feature(types.INITIALIZE)
     def initialize(params: types.InitializeParams) -> None:
-        server.follower = Follower(Documents(server.workspace), lambda: server.publisher.publish(server.follower))
+        server.follower = Follower(
+            Documents(server.workspace),
+            lambda: server.publisher.publish(server.follower),
+            lambda: server.publisher.redraw_soon(server.follower),
+        )
         server.configure(params.initialization_options)
 
     @server.feature(types.INITIALIZED)

@@ -70,8 +70,24 @@ class EditedProject(Project):
         self._documents = documents
         # Remembered, so that a finding fades and does not vanish when its cell is rewritten.
         self._cell_of: dict[str, str] = {}
+        self._texts: dict[str, Text | None] = {}
+        self._spots: dict[Location, Spot | None] = {}
+
+    def forget_spots(self) -> None:
+        """They are remembered from one change to the next, since every request asks for many."""
+        self._texts, self._spots = {}, {}
+
+    def spot(self, location: Location) -> Spot | None:
+        if location not in self._spots:
+            self._spots[location] = super().spot(location)
+        return self._spots[location]
 
     def text_for(self, file: str, recorded: Sequence[str]) -> Text | None:
+        if not self._texts.get(file):
+            self._texts[file] = self._find_text(file, recorded)
+        return self._texts[file]
+
+    def _find_text(self, file: str, recorded: Sequence[str]) -> Text | None:
         cells = self._documents.cells
         if text := cells.get(self._cell_of.get(file, "")) or super().text_for(file, recorded):
             return text

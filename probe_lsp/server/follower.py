@@ -8,15 +8,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from probe_lsp.analysis.report import Report
+from probe_lsp.analysis.history import History
+from probe_lsp.analysis.report import Report, merge
 from probe_lsp.analysis.run import Run
 from probe_lsp.daemon.watcher import Watcher
 from probe_lsp.errors import ProbeError
 from probe_lsp.server.documents import Documents
 from probe_lsp.server.dumps import EditorSettings, dump_directories, in_workspace, runs_in
-from probe_lsp.server.shown import Shown
+from probe_lsp.server.shown import SECONDS_OF_REBUILDING, Shown
 from probe_lsp.source.folders import Folders
 from probe_lsp.trace import layout
+from probe_lsp.trace.reader import share_read
 
 SECONDS_BETWEEN_RESCANS = 3.0
 # A long trace is read in slices, so that requests are answered meanwhile.
@@ -29,10 +31,15 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    """Lives on the event loop. `on_update` is called after every look, whether or not it found anything new."""
+    """Lives on the event loop.
 
-    def __init__(self, documents: Documents, on_update: Callable[[], None]) -> None:
-        self.folders, self.documents, self._on_update = Folders([]), documents, on_update
+    `on_update` is called after every look, whether or not it found anything new, and `on_reading` after each slice of
+    what has no bearing on the shown findings.
+    """
+
+    def __init__(self, documents: Documents, on_update: Callable[[], None], on_reading: Callable[[], None]) -> None:
+        self.folders, self.documents = Folders([]), documents
+        self._on_update, self._on_reading = on_update, on_reading
         self.settings = EditorSettings()
         self.pinned: Path | None = None
         self.runs: list[Path] = []
@@ -45,28 +52,52 @@ class Follower:
         self._loop = asyncio.get_running_loop()
         self._watcher = Watcher(self._on_change, SECONDS_BETWEEN_RESCANS)
         self._directories: list[Path] = []
-        self._wants_rescan = self._is_scheduled = self._is_reading = False
+        self._wants_rescan = self._is_scheduled = self._will_read = self._is_history_behind = False
         self._rested_at = 0.0
 
     def close(self) -> None:
         self._watcher.close()
 
-    def update(self, rescan: bool = False) -> None:
+    def update(self, rescan: bool = False, is_edit: bool = False) -> None:
+        """An edit leaves the run as it was, and to look at its files takes long if it has many ranks."""
         rescan, self._wants_rescan = rescan or self._wants_rescan, False
         try:
             if rescan:
                 self.failure = None
                 self._rescan()
             if self.shown:
-                self.shown.refresh()
-                if self.shown.is_outdated:
-                    self._on_change(None)
+                if rescan or not is_edit:
+                    self.shown.refresh()
+                self.shown.lay_over_text()
         except (ProbeError, OSError) as error:
             self.shown, self.failure = None, str(error)
-        if not self._is_reading:
-            self._is_reading = True
-            self._loop.call_soon(self._read_history)
+        self._read_soon()
         self._on_update()
+
+    def look_at(self, path: Path) -> tuple[Run | None, Report]:
+        """Any of the runs. It is None if it cannot be read."""
+        if self.shown and path == self.wanted:
+            return self.shown.run, self.shown.report
+        try:
+            run, report = self.listed.pop(path, None) or (Run(path, SECONDS_OF_REBUILDING), None)
+            is_final = report and report.ended and report.processes and not run.is_reading
+            if report is None or (not is_final and run.refresh(SECONDS_OF_REBUILDING)):
+                report = run.report(compared=True)
+        except (ProbeError, OSError):
+            return None, merge([])
+        self.listed[path] = run, report
+        if run.is_reading:
+            self._read_soon()
+        return run, report
+
+    def progress(self) -> tuple[str, float] | None:
+        """What is being read of the shown run, and the share of it that is done."""
+        shown = self.shown
+        if shown and shown.run.is_reading:
+            return "indexing the run", shown.run.share_read()
+        if shown and shown.history and self._is_history_behind:
+            return "reading statistics", share_read([shown.history.cursor])
+        return None
 
     def _rescan(self) -> None:
         self._directories = dump_directories(self.folders, self.settings)
@@ -76,27 +107,41 @@ class Follower:
         wanted = self.wanted = self.pinned or next(iter(self.runs), None)
         folders = dict.fromkeys([*self.folders.roots, *self._directories], False)
         self._watcher.watch(folders | ({wanted: True} if wanted else {}))
-        if wanted != (self.shown and self.shown.run.path) or (self.shown and self.shown.is_outdated):
+        if wanted != (self.shown and self.shown.run.path):
             self.shown = Shown(wanted, self.folders, self.documents) if wanted else None
             log.info("showing %r", str(wanted))
         if self.shown:
             mappings = self.settings.path_mappings.items()
             self.shown.look_around({old: str(in_workspace(new, self.folders)) for old, new in mappings})
 
-    def _read_history(self) -> None:
-        self._is_reading = False
-        history = self.shown and self.shown.history
-        if not history:
+    def _read_soon(self) -> None:
+        if not self._will_read:
+            self._will_read = True
+            self._loop.call_later(0.001, self._read_on)
+
+    def _read_on(self) -> None:
+        """A slice of the shown run's index, or else of its history, or else of another run's index."""
+        self._will_read, shown = False, self.shown
+        if shown and shown.run.is_reading:
+            self.update()
             return
-        known = (history.revision, len(history.damage))
+        self._is_history_behind = bool(shown and shown.history and not self._read_history(shown.history))
+        unindexed = [path for path, (run, _) in self.listed.items() if run.is_reading and path != self.wanted]
+        if unindexed and not self._is_history_behind:
+            self.look_at(min(unindexed))
+        if unindexed or self._is_history_behind:
+            self._read_soon()
+        self._on_reading()
+
+    def _read_history(self, history: History) -> bool:
+        damage = list(history.damage)
         try:
-            self._is_reading = not history.read(SECONDS_OF_A_SLICE)
+            is_all = history.read(SECONDS_OF_A_SLICE)
         except (ProbeError, OSError) as error:
-            history.damage = [str(error)]
-        if self._is_reading:
-            self._loop.call_later(0.001, self._read_history)
-        if known != (history.revision, len(history.damage)) or not self._is_reading:
+            history.damage, is_all = [str(error)], True
+        if history.damage != damage:
             self._on_update()
+        return is_all
 
     def _on_change(self, path: Path | None) -> None:
         """From the watcher's threads."""

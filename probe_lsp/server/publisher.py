@@ -13,6 +13,7 @@ from pygls.lsp.server import LanguageServer
 from probe_lsp.analysis.text import printable
 from probe_lsp.server.diagnostics import diagnostics_by_uri, spots_of
 from probe_lsp.server.follower import Follower
+from probe_lsp.server.progress import Progress
 from probe_lsp.server.views import describe_run
 
 SECONDS_BETWEEN_REDRAWS = 0.25
@@ -20,7 +21,7 @@ SECONDS_BETWEEN_REDRAWS = 0.25
 
 class Publisher:
     def __init__(self, server: LanguageServer) -> None:
-        self._server = server
+        self._server, self._progress = server, Progress(server)
         self._diagnostics: dict[str, list[types.Diagnostic]] = {}
         self._said: set[tuple[object, str]] = set()
         self._status: dict[str, Any] = {}
@@ -42,6 +43,9 @@ class Publisher:
             if (follower.wanted, topic) not in self._said:
                 self._said.add((follower.wanted, topic))
                 self.say(text, types.MessageType.Warning)
+        self.redraw_soon(follower)
+
+    def redraw_soon(self, follower: Follower) -> None:
         if not self._is_waiting:
             self._is_waiting = True
             delay = self._redrawn_at + SECONDS_BETWEEN_REDRAWS - time.monotonic()
@@ -61,7 +65,9 @@ class Publisher:
         findings = [(each.id, each.severity) for each in shown.report.findings] if shown else []
         state = shown and shown.run.state
         in_text = (shown, history, history and history.revision, findings, state, follower.settings)
-        in_views = (in_text, self._diagnostics, follower.runs, follower.pinned, shown and shown.report.gaps)
+        being_read = {path for path, (run, _) in follower.listed.items() if run.is_reading}
+        in_views = (in_text, self._diagnostics, follower.runs, follower.pinned, shown and shown.report.gaps, being_read)
+        self._progress.show(*follower.progress() or (None, 1.0))
         if in_text != self._in_text:
             self._ask_for_new_hints()
         self._revision += in_views != self._in_views

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,25 +16,22 @@ from probe_lsp.settings import Settings
 from probe_lsp.source.edits import Span
 from probe_lsp.source.folders import Folders
 from probe_lsp.source.project import Text
-from probe_lsp.trace import layout
-from probe_lsp.trace.reader import is_damage
 from probe_lsp.trace.records import Location
 
 # msprobe writes its files in place, so each is unreadable for a moment.
 SECONDS_UNTIL_DAMAGED = 2.0
-_UNREADABLE_STEP = re.compile(r"step \d+: step\d+/", re.IGNORECASE)
+# A run without an index is read so long at a time, and requests are answered in between.
+SECONDS_OF_REBUILDING = 0.02
 
 
 class Shown:
     def __init__(self, path: Path, folders: Folders, documents: Documents) -> None:
-        self.run, self.documents, self._folders = Run(path), documents, folders
+        self.run, self.documents, self._folders = Run(path, SECONDS_OF_REBUILDING), documents, folders
         self.history: History | None = None
-        self._read: object = None
-        self._segments: dict[Path, set[int]] = {}
-        # Records have come before those that were read, as when a run is copied in.
-        self.is_outdated = False
         self._unreadable_since: dict[str, float] = {}
         self.report = merge([])
+        self._traced: dict[str, tuple[object, list[tuple[Location, Span]]]] = {}
+        self._tree: tuple[object, ModuleTree | None] = (None, None)
         self.settings_error: str | None = None
         self._settings = Settings()
         self._mappings: dict[str, str] = {}
@@ -54,37 +49,44 @@ class Shown:
             self.project = EditedProject(self.run, self._folders, mappings, self.documents)
         self.project.search_again()
 
-    def refresh(self) -> None:
-        self.run.refresh()
-        self._look_for_late_segments()
+    def lay_over_text(self) -> None:
+        """After any change, to the run or to a text."""
+        self.project.forget_spots()
         self.report = self.run.report(self.project, self._settings, compared=True)
-        unreadable = filter(_UNREADABLE_STEP.match, self.report.gaps)
+        self._traced.clear()
+
+    def refresh(self) -> None:
+        self.run.refresh(SECONDS_OF_REBUILDING)
+        unreadable = self.run.gaps_of("unreadable")
         self._unreadable_since = {gap: self._unreadable_since.get(gap, time.monotonic()) for gap in unreadable}
         # Ranks run the same code. A launcher or a helper process may have run none of it.
         tails = self.run.tails
         process = next((path for path, tail in tails.items() if tail.summary.deep_steps), next(iter(tails), None))
-        # The header changes when msprobe writes a dump over the last.
-        read = process and (process, tails[process].summary.header)
-        if read != self._read:
-            self._read, self.history = read, History(process) if process else None
-
-    def _look_for_late_segments(self) -> None:
-        for process in self.run.tails:
-            known, now = self._segments.get(process), set(layout.segment_numbers(process))
-            self.is_outdated |= bool(known and min(now - known, default=math.inf) < max(known))
-            self._segments[process] = now
+        if process != (self.history and self.history.process):
+            self.history = History(process) if process else None
 
     def damage(self) -> list[str]:
         lasting = (
             gap for gap, since in self._unreadable_since.items() if time.monotonic() - since > SECONDS_UNTIL_DAMAGED
         )
-        return [*filter(is_damage, self.report.gaps), *(self.history.damage if self.history else ()), *lasting]
+        return [*self.run.gaps_of("damaged"), *(self.history.damage if self.history else ()), *lasting]
 
     def module_tree(self) -> ModuleTree | None:
-        return ModuleTree(self.history, self.run.last_step, self.report.findings) if self.history else None
+        """It is kept, since a large model's takes long to build."""
+        history, last_step = self.history, self.run.last_step
+        key = (history, history and history.revision, last_step, self.report.findings)
+        if key != self._tree[0]:
+            self._tree = key, ModuleTree(history, last_step, self.report.findings) if history else None
+        return self._tree[1]
 
-    def traced_expressions(self, text: Text) -> Iterator[tuple[Location, Span]]:
+    def traced_expressions(self, text: Text) -> list[tuple[Location, Span]]:
         """Those in a document that are still as they ran."""
+        key = self.history and len(self.history.sites)
+        if text.name not in self._traced or self._traced[text.name][0] != key:
+            self._traced[text.name] = key, list(self._follow_expressions(text))
+        return self._traced[text.name][1]
+
+    def _follow_expressions(self, text: Text) -> Iterator[tuple[Location, Span]]:
         for places in self.history.places.values() if self.history else ():
             spot = self.project.spot(next(iter(places)))
             if spot and spot.text.name == text.name:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from probe_lsp.analysis.phrases import number
-from probe_lsp.analysis.report import Report, merge
+from probe_lsp.analysis.report import Report
 from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
-from probe_lsp.errors import ProbeError
 from probe_lsp.server.diagnostics import full_message, spots_of
 from probe_lsp.server.follower import Follower
 from probe_lsp.server.shown import Shown
@@ -42,20 +41,7 @@ def describe_run(path: Path, run: Run | None, report: Report, follower: Follower
 def runs(follower: Follower) -> list[Json]:
     paths = follower.runs[:MOST_RUNS]
     follower.listed = {path: known for path, known in follower.listed.items() if path in paths}
-    return [describe_run(path, *_read(path, follower), follower) for path in paths]
-
-
-def _read(path: Path, follower: Follower) -> tuple[Run | None, Report]:
-    if follower.shown and path == follower.wanted:
-        return follower.shown.run, follower.shown.report
-    try:
-        run, report = follower.listed.get(path) or (Run(path), None)
-        if report is None or (not (report.ended and report.processes) and run.refresh()):
-            report = run.report(compared=True)
-        follower.listed[path] = run, report
-        return run, report
-    except (ProbeError, OSError):
-        return None, merge([])
+    return [describe_run(path, *follower.look_at(path), follower) for path in paths]
 
 
 def findings(shown: Shown) -> list[Json]:

@@ -55,7 +55,8 @@ def processes(dump: Path) -> list[Path]:
 
 
 def steps(process: Path) -> list[StepFiles]:
-    return list(filter(None, (_step_files(*each) for each in _folders(process.parent).get(process.name, ()))))
+    folders = _folders(process.parent, process.name).get(process.name, ())
+    return list(filter(None, (_step_files(*each) for each in folders)))
 
 
 def written(dump: Path) -> float:
@@ -67,15 +68,16 @@ def time_stamp(dump: Path) -> str:
     return time.strftime("%Y%m%d-%H%M%S", time.gmtime(written(dump)))
 
 
-def _folders(path: Path) -> dict[str, list[tuple[int, Path]]]:
-    """For each process, its steps' numbers and folders in order."""
+def _folders(path: Path, only: str | None = None) -> dict[str, list[tuple[int, Path]]]:
+    """For each process, or `only` for one, its steps' numbers and folders in order."""
     path = Path(os.path.abspath(path))
     if is_process(path) and (step := _STEP.fullmatch(path.parent.name)):
         return {path.name.lower(): [(int(step[1]), path)]}
     found: dict[str, list[tuple[int, Path]]] = {}
     named = [path] if is_step_name(path.name) else [path / name for name in _names(path) if is_step_name(name)]
     for number, folder in sorted((int(each.name[len("step") :]), each) for each in named):
-        for name in filter(_PROCESS.fullmatch, _names(folder)):
+        names = _names(folder)
+        for name in filter(_PROCESS.fullmatch, [each for each in names if each.lower() == only] if only else names):
             found.setdefault(name.lower(), []).append((number, folder / name))
     return found
 

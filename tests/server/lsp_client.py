@@ -23,12 +23,14 @@ class Editor:
         command = [sys.executable, *python_options, "-m", "probe_lsp", "lsp"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         self.diagnostics, self.messages, self.asked, self.status, self.log = {}, [], [], None, []
+        self.progress = []
         self.choose = lambda actions: None
         self._inbox, self._answers, self._last_id, self._version = queue.Queue(), {}, 0, 0
         threading.Thread(target=self._listen, daemon=True).start()
         self._logger = threading.Thread(target=lambda: self.log.extend(map(bytes.decode, self.process.stderr)))
         self._logger.start()
         capabilities = {"general": {"positionEncodings": [encoding]}, "workspace": REFRESHING}
+        capabilities["window"] = {"workDoneProgress": True}
         root = root and root.as_uri()
         self.request("initialize", capabilities=capabilities, rootUri=root, initializationOptions=settings)
         self.notify("initialized")
@@ -116,6 +118,8 @@ class Editor:
             self.diagnostics[params["uri"]] = params["diagnostics"]
         elif method == "window/showMessage":
             self.messages.append(params["message"])
+        elif method == "$/progress":
+            self.progress.append(params["value"])
         elif method == "probe/status":
             self.status = params["run"]
         elif "id" in message:

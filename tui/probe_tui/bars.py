@@ -29,6 +29,8 @@ def status(follower: Follower, width: int) -> Line:
     if follower.focus is None:
         return [*name, ("unreadable" if follower.problem else "waiting for a run", "")]
     opened, step = follower.focus.opened, follower.focus.step
+    if opened.state == "reading":
+        return [*name, (opened.run.path.name, "bold")]
     header, last = opened.run.header, opened.run.last_step
     parts: list[Line] = [
         [(os.path.basename(header.program)[:32] if header else opened.run.path.name, "bold")],
@@ -39,7 +41,7 @@ def status(follower: Follower, width: int) -> Line:
         [("damaged", BAD)] * bool(opened.course.damage),
         [(follower.problem, BAD)] if follower.problem else [],
     ]
-    aside = "reading… " if follower.is_reading else f"{opened.run.path.name} "
+    aside = f"reading… {opened.share_read():.0%} " if follower.is_reading else f"{opened.run.path.name} "
     return spread([*name, *joined(parts)], [(aside, FAINT)], width)
 
 

@@ -22,6 +22,9 @@ from probe_tui.bars import key_hints, tally_line
 from probe_tui.lines import FAINT, STATES, Line
 from probe_tui.widgets import Canvas, Choices, Column, Table
 
+# Of a run that has no index.
+SECONDS_FOR_A_ROW = 0.02
+
 
 class Question(ModalScreen[str]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
@@ -122,7 +125,7 @@ class _Cells(NamedTuple):
 
 def _cells(path: Path) -> _Cells:
     try:
-        run = Run(path)
+        run = Run(path, SECONDS_FOR_A_ROW)
         report, header = run.report(), run.header
     except (ProbeError, OSError) as error:
         return _Cells([], [(path.name, "")], [("unreadable", STATES["unreadable"])], [], [(str(error), FAINT)])
@@ -130,7 +133,7 @@ def _cells(path: Path) -> _Cells:
     return _Cells(
         [(time.strftime("%b %d %H:%M:%S", time.localtime(header.started)), "")] if header and is_dated else [],
         [(os.path.basename(header.program) if header else "", "bold")],
-        [(run.state, STATES.get(run.state, FAINT))],
-        [(f"{report.steps:,}", "")],
-        tally_line(report.findings),
+        [("no index" if run.is_reading else run.state, STATES.get(run.state, FAINT))],
+        [] if run.is_reading else [(f"{report.steps:,}", "")],
+        [] if run.is_reading else tally_line(report.findings),
     )

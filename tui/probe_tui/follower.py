@@ -83,7 +83,7 @@ class Follower:
         try:
             run = self._wanted_run()
             if self.focus and self.focus.opened.run.path == run:
-                has_changed = self.focus.opened.refresh()
+                has_changed = self.focus.opened.refresh(SECONDS_IN_A_SLICE)
             else:
                 self._reference, self.focus = self.focus.reference if self.focus else self._reference, None
                 self.focus = Focus(Opened(run), None if run == self._reference else self._reference) if run else None
@@ -100,16 +100,17 @@ class Follower:
 
     async def _read(self) -> bool:
         """For about the time between two updates. Return whether there is more to show."""
-        course, was_reading = self.focus.opened.course if self.focus else None, self.is_reading
-        if course is None:
+        opened, was_reading = self.focus.opened if self.focus else None, self.is_reading
+        if opened is None:
             self.is_reading = False
             return False
+        course = opened.course
         before, deadline = (course.revision, course.has_caught_up), time.monotonic() + SECONDS_BETWEEN_UPDATES
         try:
-            while not (is_all := course.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
+            while not (is_all := opened.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
                 await asyncio.sleep(self._busy_until - time.monotonic())
         except (ProbeError, OSError) as error:
             self.problem, is_all = str(error), True
         self.is_reading = not is_all
-        return (course.revision, course.has_caught_up) != before or self.is_reading != was_reading
+        return (course.revision, course.has_caught_up) != before or self.is_reading or was_reading

@@ -24,6 +24,7 @@ FAINT, BAD, ACCENT = "bright_black", "bold red", "blue"
 SIGNS: dict[str, Span] = {"error": ("✖", BAD), "warning": ("▲", "bold yellow"), "info": ("●", "cyan")}
 STATES = {"live": "bold green", "paused": "bold yellow", "died": BAD, "starting": "yellow", "unreadable": BAD}
 LONGEST_TEXT = 2000
+CELLS_OF_A_BAR = 40
 
 
 @lru_cache(maxsize=4096)
@@ -92,6 +93,10 @@ def extent(stats: Stats) -> Line:
     bad = [[(name, style)] for count, name, style in counts if count > 0]
     finite = number(stats.min) if stats.min == stats.max else f"{number(stats.min)}…{number(stats.max)}"
     return joined([*bad, [] if math.isnan(stats.min) else [(finite, "")]], (" ", ""))
+
+
+def progress(share: float) -> str:
+    return f"{'█' * int(CELLS_OF_A_BAR * share):░<{CELLS_OF_A_BAR}} {share:.0%}"
 
 
 def shape_of(node: GraphNode) -> str:

@@ -3,7 +3,7 @@
 import { type Location, NotificationType, RequestType } from "vscode-languageclient/node";
 
 export type Severity = "error" | "warning" | "info";
-export type RunState = "starting" | "live" | "paused" | "ended" | "died";
+export type RunState = "reading" | "starting" | "live" | "paused" | "ended" | "died";
 
 export interface Run {
   path: string;

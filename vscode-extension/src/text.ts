@@ -6,6 +6,7 @@ import type { Run, RunState } from "./protocol";
 const WORD_JOINER = "\u2060";
 
 export const STATE_ICONS: Record<RunState, string> = {
+  reading: "loading~spin",
   starting: "watch",
   live: "pulse",
   paused: "debug-pause",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -19,7 +19,8 @@ from probe_lsp.analysis.browsing.series import Points, Series
 from probe_lsp.analysis.history import History, Layout
 from probe_lsp.analysis.modules import build_modules
 from probe_lsp.analysis.streams import cursor_of
-from probe_lsp.trace.records import Deep, Graph, GraphNode, Header, Model, Record, Step, Weight, Weights
+from probe_lsp.trace.packed_graph import NODES_IN_A_SLICE
+from probe_lsp.trace.records import Deep, Graph, GraphNode, Model, Record, Step, Weight, Weights
 from probe_lsp.trace.stats import Packed, UpdateStats
 
 # Steps are measured in batches, which are small enough not to hold up a key press.
@@ -51,9 +52,7 @@ class Course(History):
     def __init__(self, process: Path) -> None:
         super().__init__(process)
         self.has_caught_up = False
-        self._position = self._graph_at = (0, 0)
         self._moment: tuple[Listed, Moment] | None = None
-        self._start()
 
     def read(self, seconds: float = math.inf) -> bool:
         is_all = super().read(seconds)
@@ -103,6 +102,8 @@ class Course(History):
         return Moment(self.branches, Placement(_NO_GRAPH, self.branches, {}), _NO_DEEP, self.last_step, None, None)
 
     def _start(self) -> None:
+        super()._start()
+        self._position = self._graph_at = self.cursor.position
         self.branches = Branches()
         self._weights: dict[int, Weights] = {}
         self._weight_measures = WeightMeasures(self.branches)
@@ -122,8 +123,14 @@ class Course(History):
         self._waiting_deeps: list[tuple[Layout, Deep, float]] = []
         self._waiting_bytes = 0
 
+    def _add_large(self, record: Graph | Deep) -> Iterator[None]:
+        layout = self._layout if self._layout and len(self._layout.graph.nodes) > NODES_IN_A_SLICE else None
+        if isinstance(record, Deep) and layout and layout.graph.id == record.graph:
+            yield from self._place(layout, record).warm_up()
+        yield from super()._add_large(record)
+
     def _add(self, record: Record) -> None:
-        before, self._position = self._position, self._cursor.position
+        before, self._position = self._position, self.cursor.position
         if type(record) is Step:
             self._add_step(record)
             return
@@ -141,9 +148,6 @@ class Course(History):
                 self._measure()
                 self.branches.add(build_modules(*self.models[-1], self))
                 self._weight_measures = WeightMeasures(self.branches)
-            case Header():
-                self._keep_only([])
-                self._start()
 
     def _add_step(self, step: Step) -> None:
         # Inference before training has numbers of its own.

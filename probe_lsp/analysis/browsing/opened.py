@@ -14,14 +14,18 @@ from probe_lsp.errors import OptionError
 from probe_lsp.settings import Settings
 from probe_lsp.source.folders import Folders
 from probe_lsp.source.project import Project
+from probe_lsp.trace.reader import share_read
 from probe_lsp.trace.records import Finding
+
+# A run without an index is read so long before anything is drawn.
+SECONDS_TO_OPEN = 0.1
 
 
 class Opened:
     """Raises ProbeError or OSError for a run that cannot be read."""
 
     def __init__(self, path: Path) -> None:
-        self.run = Run(path)
+        self.run = Run(path, SECONDS_TO_OPEN)
         self.settings_error: str | None = None
         try:
             self._settings = self.run.settings()
@@ -37,13 +41,23 @@ class Opened:
         self._anomalies: tuple[Moment, list[Finding], Anomalies] | None = None
         self._take_in()
 
-    def refresh(self) -> bool:
+    def refresh(self, seconds: float) -> bool:
         """Return whether anything is new. The course has to be read apart from this, since that takes long."""
-        has_changed, before = self.run.refresh(), self.state
+        has_changed, before = self.run.refresh(seconds), self.state
         self.state = self.run.state
         if has_changed:
             self._take_in()
         return has_changed or self.state != before
+
+    def read(self, seconds: float) -> bool:
+        """A slice of the index if there is none, and else of the course. Return whether that was all."""
+        if self.run.is_reading:
+            self.refresh(seconds)
+            return False
+        return self.course.read(seconds)
+
+    def share_read(self) -> float:
+        return self.run.share_read() if self.run.is_reading else share_read([self.course.cursor])
 
     @property
     def processes(self) -> list[Path]:
@@ -78,6 +92,8 @@ class Opened:
         return known[2]
 
     def _take_in(self) -> None:
+        if self.run.is_reading:
+            return
         self.report = self.run.report(self.project, self._settings, compared=True)
         if self.processes and not (self._is_process_chosen and self.course.process in self.run.tails):
             blamed = self.process_of(self.report.findings[0]) if self.report.findings else None

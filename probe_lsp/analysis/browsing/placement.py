@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from itertools import pairwise
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from probe_lsp.analysis.browsing.branches import Branches, RollUp
-from probe_lsp.analysis.browsing.series import Indexes
+from probe_lsp.analysis.browsing.series import Floats, Indexes
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, PARAMETER
 from probe_lsp.analysis.history import Layout
 from probe_lsp.analysis.reasons import LARGEST
@@ -31,31 +33,51 @@ class Placement:
     def __init__(self, layout: Layout, branches: Branches, models_of_parameters: Mapping[int, int]) -> None:
         """The last gives the set of parameters that a node is one of, where that is known."""
         self.layout, self.nodes, self.branch_count = layout, layout.graph.nodes, len(branches.all)
-        nodes = self.nodes
-        owners = {path: branches.at(path).index for path in {node.module for node in nodes}}
-        self.owners = np.array([owners[node.module] for node in nodes], np.intp)
+        self.owners = self._by_field("module", lambda path: branches.at(path).index, np.intp)
         if len(branches.paths) > 1:
             self._tell_models_apart(branches, models_of_parameters)
         self.roll_up = RollUp(branches, self.owners)
-        sizes = {shape: size_of(shape) for shape in {node.shape for node in nodes}}
-        self.sizes = np.array([sizes[node.shape] for node in nodes], float)
-        self.largest = np.array([LARGEST.get(node.dtype, math.nan) for node in nodes], float)
-        self._sites = np.array([node.site for node in nodes], float)
-        self._op_numbers: dict[str, int] = {}
-        self._ops = np.array([self._op_numbers.setdefault(node.op, len(self._op_numbers)) for node in nodes], np.intp)
-        self.is_parameter = self.with_op(lambda op: op == PARAMETER)
-        # Indexes and masks would drown the numbers.
-        self.is_activation = ~self.is_parameter & np.array(
-            ["float" in n.dtype or "complex" in n.dtype for n in nodes], bool
-        )
-        rows = np.arange(len(nodes), dtype=float)
-        calls = np.where(self.with_op(lambda op: op in (DATA, PARAMETER, CHANGED)), np.nan, rows)
-        # A branch's first node, past the end if it has none, and the result of its last call, -1 if it has none.
-        self.first = np.nan_to_num(self.roll_up.reduce(np.fmin, rows), nan=len(nodes)).astype(np.intp)
-        self.output = np.nan_to_num(self.roll_up.reduce(np.fmax, calls), nan=-1).astype(np.intp)
+
+    def warm_up(self) -> Iterator[None]:
+        """Work out the arrays one by one, so that a large graph does not hold up a key press."""
+        for name in ("_ops", "_sites", "sizes", "largest", "is_activation", "first", "output"):
+            yield
+            getattr(self, name)
+
+    @cached_property
+    def sizes(self) -> Floats:
+        return self._by_field("shape", size_of, float)
+
+    @cached_property
+    def largest(self) -> Floats:
+        return self._by_field("dtype", lambda dtype: LARGEST.get(dtype, math.nan), float)
+
+    @cached_property
+    def is_parameter(self) -> Mask:
+        return self.with_op(lambda op: op == PARAMETER)
+
+    @cached_property
+    def is_activation(self) -> Mask:
+        """Indexes and masks would drown the numbers."""
+        is_float: Mask = self._by_field("dtype", lambda dtype: "float" in dtype or "complex" in dtype, bool)
+        return is_float & ~self.is_parameter
+
+    @cached_property
+    def first(self) -> Indexes:
+        """A branch's first node, or past the end if it has none."""
+        rows = np.arange(len(self.nodes), dtype=float)
+        return np.nan_to_num(self.roll_up.reduce(np.fmin, rows), nan=len(rows)).astype(np.intp)
+
+    @cached_property
+    def output(self) -> Indexes:
+        """The result of a branch's last call, or -1 if it has none."""
+        is_given = self.with_op(lambda op: op in (DATA, PARAMETER, CHANGED))
+        calls = np.where(is_given, np.nan, np.arange(len(self.nodes)))
+        return np.nan_to_num(self.roll_up.reduce(np.fmax, calls), nan=-1).astype(np.intp)
 
     def with_op(self, is_wanted: Callable[[str], bool]) -> Mask:
-        return np.array(list(map(is_wanted, self._op_numbers)), bool)[self._ops]
+        names, numbers = self._ops
+        return np.array(list(map(is_wanted, names)), bool)[numbers]
 
     def at_sites(self, sites: list[int]) -> Mask:
         return np.isin(self._sites, np.array(sites, float))
@@ -68,6 +90,18 @@ class Placement:
         result = is_bad.copy()
         result[users[is_bad[inputs]]] = False
         return result
+
+    def _by_field(self, field: str, value_of: Callable[[Any], object], dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(cache(value_of), map(attrgetter(field), self.nodes)), dtype, len(self.nodes))
+
+    @cached_property
+    def _sites(self) -> Floats:
+        return self._by_field("site", float, float)
+
+    @cached_property
+    def _ops(self) -> tuple[Iterable[str], Indexes]:
+        numbers: dict[str, int] = {}
+        return numbers, self._by_field("op", lambda op: numbers.setdefault(op, len(numbers)), np.intp)
 
     @cached_property
     def _edges(self) -> tuple[Indexes, Indexes]:

@@ -26,23 +26,24 @@ class Beginnings:
         self._done: set[int] = set()
         self._has_told_settings = self._other_seed = False
         self._unseeded: list[str] = []
+        self._roundoffs: tuple[object, tuple[float, float]] = (None, (0.0, 0.0))
         self.has_weights = False
         # Whether any initial weight differs at all, and the names and shapes of those that rounding does not explain.
         self.is_rounded = False
         self.differing: dict[str, tuple[int, ...]] = {}
 
-    @property
-    def product_roundoff(self) -> float:
-        return max(map(_product_roundoff, (self._reference, self._target)))
-
-    @property
-    def roundoff(self) -> float:
-        """The coarsest of the weights' and of autocast's."""
-        setups = (*self._reference.setups, *self._target.setups)
-        dtypes = {tensor.dtype for setup in setups for tensor in setup.tensors}
-        dtypes.update(each for setup in setups for each in setup.settings.get("autocast", "").split(", "))
-        dtypes |= self._reference.autocasts | self._target.autocasts
-        return max(self.product_roundoff, *map(roundoff, dtypes), 0.0)
+    def roundoffs(self) -> tuple[float, float]:
+        """That of products, and the coarsest of it, the weights' and autocast's."""
+        trails = self._reference, self._target
+        known = [(len(trail.setups), len(trail.autocasts)) for trail in trails]
+        if known != self._roundoffs[0]:
+            setups = (*self._reference.setups, *self._target.setups)
+            dtypes = {tensor.dtype for setup in setups for tensor in setup.tensors}
+            dtypes.update(each for setup in setups for each in setup.settings.get("autocast", "").split(", "))
+            dtypes |= self._reference.autocasts | self._target.autocasts
+            of_products = max(map(_product_roundoff, trails))
+            self._roundoffs = known, (of_products, max(of_products, *map(roundoff, dtypes), 0.0))
+        return self._roundoffs[1]
 
     @property
     def _is_resumed(self) -> bool:

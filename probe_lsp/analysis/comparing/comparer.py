@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import starmap
 
 from probe_lsp.analysis.comparing.alignment import Alignment
 from probe_lsp.analysis.comparing.backward import Backward, differing_gradients
@@ -83,8 +84,7 @@ class Comparer:
         beginnings = self._beginnings
         return Conditions(
             self._carried,
-            beginnings.product_roundoff,
-            beginnings.roundoff,
+            *beginnings.roundoffs(),
             beginnings.has_weights and not self.steps,
             beginnings.differing,
             self._measure,
@@ -201,11 +201,12 @@ class Comparer:
         """A step that is not deep has only its loss and its gradients' norms."""
         reference, target = step.reference, step.target
         before, after = reference.step.loss, target.step.loss
-        if before is None or after is None:
+        if before is None or after is None or (before == after and target.has_the_gradients_of(reference)):
             return []
         norms = in_both(reference.gradient_norms, target.gradient_norms).values()
-        gradient_error = max((relative(*pair) for pair in norms), default=0.0)
-        total_error = relative(*(math.hypot(*(pair[side] for pair in norms)) for side in (0, 1)))
+        # Once the runs are known to differ, it does not matter by how much the worst one does.
+        gradient_error = max(starmap(relative, norms), default=0.0) if self.is_exact else 0.0
+        total_error = relative(*starmap(math.hypot, zip(*norms, strict=True))) if norms else 0.0
         # Taking a loss scale out again rounds.
         error = relative(before, after) if relative(before, after) > 2 * FLOAT32 else 0.0
         rounding = GAIN * max(step.conditions.hidden_roundoff, self._carried)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from probe_lsp.trace.records import Finding, GraphNode, Site
 from probe_lsp.trace.stats import Stats
 
 _PHASES = ("forward", "backward", "update")
+STEPS_BETWEEN_NEWS = 256
 
 
 class Call(NamedTuple):
@@ -61,16 +62,39 @@ class Comparison:
     # The largest error of a model's output that rounding explains.
     worst: float
 
+    @property
+    def extent(self) -> str:
+        report = self.report
+        steps = plural(report.steps, "inference call" if report.inference else "step")
+        ranks = f" on {plural(report.processes, 'rank')}" * (report.processes > 1)
+        return f"{steps} ({report.deep_steps:,} deep){ranks}"
 
-def compare_runs(reference: Run, target: Run, measure: Measure | None = None) -> Comparison:
+    @property
+    def verdict(self) -> str:
+        if self.has_parted:
+            return "compared up to where the runs part"
+        if self.is_exact:
+            return "the runs agree exactly in all that was recorded"
+        return "the runs agree within rounding" + f", their outputs to {self.worst:.1e}" * bool(self.worst)
+
+
+def compare_runs(
+    reference: Run,
+    target: Run,
+    measure: Measure | None = None,
+    on_progress: Callable[[float], object] = lambda share: None,
+) -> Comparison:
     """Raises TraceError if they have no step in common. `measure` compares two saved tensors."""
     findings: list[Finding] = []
     comparers: list[Comparer] = []
     ranks, gaps = _paired_processes(reference, target)
-    for theirs, ours in ranks.values():
+    steps = max(target.last_step.number if target.last_step else 0, 0) + 1
+    for done, (theirs, ours) in enumerate(ranks.values()):
         for comparer, step in _compared(reference, theirs, target, ours, measure):
-            comparers += [comparer] * (comparer not in comparers)
+            comparers += [comparer] * (comparer not in comparers[-1:])
             findings += step.findings
+            if step.is_deep or not comparer.steps % STEPS_BETWEEN_NEWS:
+                on_progress((done + min(step.target.step.number / steps, 1)) / len(ranks))
             if comparer.has_parted:
                 break
     if not comparers:

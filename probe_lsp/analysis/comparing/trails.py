@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -65,6 +66,7 @@ class Trail:
         self.roots: set[str] = set()
         self.autocasts: set[str] = set()
         self.first_training_step: int | None = None
+        self._places: tuple[object, dict[str, int]] = (None, {})
         self._graph: Graph | None = None
         self._deep: tuple[Graph, Deep] | None = None
 
@@ -78,6 +80,18 @@ class Trail:
 
     def site(self, number: int | None) -> Site | None:
         return None if number is None else self.sites.get(number)
+
+    def places_of(self, step: Step) -> dict[str, int]:
+        """Each parameter's place among all the gradient norms of a step."""
+        sizes = [(key, len(packed.data) // (8 if packed.wide else 4)) for key, packed in step.gradient_norms]
+        if (sizes, len(self.parameters)) != self._places[0]:
+            starts = accumulate((size for _, size in sizes), initial=0)
+            named = (
+                zip(self.parameters.get(key, ()), range(start, start + size), strict=False)
+                for (key, size), start in zip(sizes, starts, strict=False)
+            )
+            self._places = (sizes, len(self.parameters)), dict(numbered(chain.from_iterable(named)))
+        return self._places[1]
 
     def add(self, record: Record) -> Iterator[Taken]:
         """The steps that this record completes."""
@@ -148,11 +162,13 @@ class Taken:
 
     @cached_property
     def gradient_norms(self) -> dict[str, float]:
-        named = (
-            zip(self.trail.parameters.get(key, ()), norms.numbers(), strict=False)
-            for key, norms in self.step.gradient_norms
-        )
-        return dict(numbered((name, abs(norm) / self.loss_scale) for each in named for name, norm in each))
+        norms = [norm for _, packed in self.step.gradient_norms for norm in packed.numbers()]
+        return {name: abs(norms[place]) / self.loss_scale for name, place in self.trail.places_of(self.step).items()}
+
+    def has_the_gradients_of(self, other: Taken) -> bool:
+        """Bit for bit, which spares most steps of two runs that agree any closer look."""
+        are_equal = (self.step.gradient_norms, self.loss_scale) == (other.step.gradient_norms, other.loss_scale)
+        return are_equal and self.trail.parameters == other.trail.parameters
 
     @cached_property
     def updates(self) -> dict[str, tuple[Weight, UpdateStats]]:
@@ -190,7 +206,7 @@ def spot_rows(packed: Packed | None, count: int) -> list[tuple[float, ...] | Non
 def read_steps(process: Path) -> Iterator[Taken]:
     snapshots = Snapshots()
     details_of = _dumped_details(process) if msprobe_layout.is_process(process) else _Recorded(process).at
-    trail = Trail(lambda file: snapshots.lines_of(file, [process]), details_of)
+    trail = Trail(lambda file: snapshots.lines_of(file, [(process, 0)]), details_of)
     for record in cursor_of(process, kinds=_KINDS):
         yield from trail.add(record)
     yield from trail.flush()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -17,6 +18,7 @@ from probe_lsp.settings import load_settings
 from probe_lsp.trace import msprobe_layout
 from probe_lsp.trace.layout import Stamp, stamp_of
 from probe_lsp.trace.msprobe_layout import StepFiles
+from probe_lsp.trace.reader import Slices
 from probe_lsp.trace.records import Deep, End, Gap, Graph, Header, Model, Parameters, Record, Repeat, Site, Step
 from probe_lsp.trace.stats import Packed
 from probe_lsp.trace.summary import Summary
@@ -32,6 +34,7 @@ class Importer:
         # A new object after each change.
         self.summary = Summary()
         self._seen: list[_Stamps] | None = None
+        self._slices, self._step_count = Slices(), 0
         self._start_over()
 
     def _start_over(self) -> None:
@@ -46,9 +49,17 @@ class Importer:
         self._parameters: Parameters | None = None
         self._cause: str | None = None
 
-    def refresh(self) -> None:
+    def refresh(self, deadline: float = math.inf) -> bool:
+        """Return whether it has imported all that there is."""
+        return self._slices.run(self._import_news, deadline)
+
+    def progress(self) -> tuple[int, int]:
+        return len(self._read), self._step_count
+
+    def _import_news(self) -> Iterator[None]:
         steps = msprobe_layout.steps(self.process)
         stamps = [(each.number, [stamp_of(each.files[name]) for name in sorted(each.files)]) for each in steps]
+        self._step_count = len(steps)
         if stamps == self._seen:
             return
         # A rerun writes over the last run's files.
@@ -68,6 +79,7 @@ class Importer:
             for record in stand_ins:
                 self._add(record)
             self._read.append(stamp)
+            yield
         self._seen, self.summary = stamps, copy.deepcopy(self._summary)
         for record in provisional:
             self.summary.add(record)

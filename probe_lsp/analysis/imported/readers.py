@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,9 @@ class ImportedCursor(Cursor):
         self._importer = importer_of(process)
         self._records: list[Record] = []
 
+    def progress(self) -> tuple[int, int]:
+        return self._importer.progress()
+
     def __iter__(self) -> Iterator[Record]:
         self._importer.refresh()
         if self._records is not self._importer.records:
@@ -40,8 +44,10 @@ class ImportedTail(Tail):
     def __init__(self, process: Path) -> None:
         super().__init__(process)
         self._importer = importer_of(process)
+        # A dump is left as it is, and gets no index.
+        self.cursor, self.is_indexed = ImportedCursor(process, ()), True
 
-    def refresh(self) -> bool:
-        self._importer.refresh()
+    def refresh(self, deadline: float = math.inf) -> bool:
+        self.has_caught_up = self._importer.refresh(math.inf if self.has_caught_up else deadline)
         known, self.summary = self.summary, self._importer.summary
         return known is not self.summary

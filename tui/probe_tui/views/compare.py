@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -12,7 +13,15 @@ from textual.binding import BindingType
 from textual.widget import Widget
 
 from probe_lsp.analysis.browsing.series import Points
-from probe_lsp.analysis.comparing.runs import AlignedStep, Call, Comparison, Pair, aligned_step, compare_runs
+from probe_lsp.analysis.comparing.runs import (
+    AlignedStep,
+    Call,
+    Comparison,
+    Pair,
+    aligned_step,
+    aligned_steps,
+    compare_runs,
+)
 from probe_lsp.analysis.deep_flow import PARAMETER
 from probe_lsp.analysis.history import op_name
 from probe_lsp.analysis.run import Run
@@ -20,11 +29,26 @@ from probe_lsp.errors import ProbeError
 from probe_lsp.trace.records import Finding, Location
 from probe_tui.background import in_background
 from probe_tui.focus import Focus
-from probe_tui.lines import BAD, FAINT, SIGNS, Line, extent, figure, joined, place_of, shape_of, short_dtype, where
+from probe_tui.lines import (
+    BAD,
+    FAINT,
+    SIGNS,
+    Line,
+    extent,
+    figure,
+    joined,
+    place_of,
+    progress,
+    shape_of,
+    short_dtype,
+    where,
+)
 from probe_tui.plot import MARGIN, Axis, plot
 from probe_tui.prose import wrapped
 from probe_tui.views.view import View, key
 from probe_tui.widgets import Canvas, Column, Table
+
+SECONDS_BETWEEN_REDRAWS = 0.4
 
 
 class _Question(NamedTuple):
@@ -61,6 +85,7 @@ class Compare(View):
         self._is_working = False
         self._is_log = True
         self._compared_up_to = 0
+        self._share_compared = 0.0
 
     def parts(self) -> list[Widget]:
         return [self._verdict, self._depth, self._table]
@@ -88,10 +113,13 @@ class Compare(View):
         if not self._is_working and (
             question != self._asked or (is_open and self._compared_up_to != opened.report.deep_steps)
         ):
+            is_settled = not is_open or self._compared_up_to == opened.report.deep_steps
             self._is_working, self._compared_up_to = True, opened.report.deep_steps
-            self.run_worker(self._work(question))
-        if self._problem or not self._answer:
-            return ["The runs cannot be compared", self._problem] if self._problem else ["Comparing the runs…"]
+            self.run_worker(self._work(question, is_settled))
+        if self._problem:
+            return ["The runs cannot be compared", self._problem]
+        if not self._answer:
+            return ["Comparing the runs…", progress(self._share_compared)]
         self._show(self._answer.step)
         return None
 
@@ -115,22 +143,28 @@ class Compare(View):
     def _first(self) -> int | None:
         return self._answer.step.first_divergence if self._answer and self._answer.step else None
 
-    async def _work(self, question: _Question) -> None:
+    async def _work(self, question: _Question, is_settled: bool) -> None:
         path, is_new = self.opened.run.path, question != self._asked
         known = (
             self._answer.comparison
             if self._answer and self._asked and self._asked.reference == question.reference
             else None
         )
-        settled = known if known and known.has_parted else None
+        settled, self._share_compared = known if is_settled else None, 0.0
+        redrawing = self.set_interval(SECONDS_BETWEEN_REDRAWS, self.changed)
         try:
-            self._answer, self._problem = await in_background(lambda: _compare(path, question, settled)), None
+            self._answer = await in_background(lambda: _compare(path, question, settled, self._note_progress))
+            self._problem = None
         except (ProbeError, OSError) as error:
             self._answer, self._problem = None, str(error)
+        redrawing.stop()
         self._asked, self._is_working = question, False
         if self._first is not None and (is_new or not self._table.cursor):
             self._table.cursor = self._first
         self.changed()
+
+    def _note_progress(self, share: float) -> None:
+        self._share_compared = share
 
     def _show(self, step: AlignedStep | None) -> None:
         first = step.pairs[step.first_divergence] if step and step.first_divergence is not None else None
@@ -184,24 +218,22 @@ class Compare(View):
                 [(finding.what, "")],
             ]
             return wrapped(joined(parts), width, [(f" {sign} ", style)])[:height]
-        verdict = (
-            "The runs part"
-            if comparison.has_parted
-            else "The runs agree " + ("exactly" if comparison.is_exact else "within rounding")
-        )
-        notes = [
-            f"{comparison.report.steps:,} steps compared",
-            *(f"not compared: {gap}" for gap in comparison.report.gaps),
-        ]
+        verdict = comparison.verdict.capitalize()
+        notes = [comparison.extent, *(f"not compared: {gap}" for gap in comparison.report.gaps)]
         parts = [[(verdict, BAD if comparison.has_parted else "bold green")], *([(each, FAINT)] for each in notes)]
         return wrapped(joined(parts), width)[:height]
 
 
-def _compare(path: Path, question: _Question, settled: Comparison | None) -> _Answer:
+def _compare(
+    path: Path, question: _Question, settled: Comparison | None, on_progress: Callable[[float], None]
+) -> _Answer:
     """With runs of its own, since it has a thread of its own."""
     reference, target = Run(question.reference), Run(path)
-    comparison = settled or compare_runs(reference, target)
-    step = aligned_step(reference, target, question.step, question.rank)
+    comparison = settled or compare_runs(reference, target, on_progress=on_progress)
+    if question.step is None and not comparison.has_parted:
+        step = next(aligned_steps(reference, target, question.rank), None)
+    else:
+        step = aligned_step(reference, target, question.step, question.rank)
     step = step and _without_like_parameters(step)
     errors = np.array([pair.error for pair in step.pairs] if step else [], float)
     points = Points.of(np.arange(len(errors), dtype=float), errors[:, None]).known()

@@ -8,7 +8,6 @@ from textual.widget import Widget
 
 from probe_lsp.analysis.phrases import number, plural
 from probe_lsp.analysis.text import Printer
-from probe_lsp.trace.reader import is_damage
 from probe_tui.focus import Focus
 from probe_tui.lines import BAD, FAINT, Line, joined, sign_of, what_of, where
 from probe_tui.plot import axis_labels, plot
@@ -65,9 +64,9 @@ class Overview(OverSteps):
         facts.append(("result", [(totals.partition("; the run")[0], "" if report.findings else "green")]))
         if opened.state == "died":
             facts.append(("died", [("its process ended without closing the trace, as after a kill", BAD)]))
-        gaps = [gap for gap in report.gaps if not is_damage(gap)]
-        damage = list(dict.fromkeys([*opened.course.damage, *filter(is_damage, report.gaps)]))
-        for label, texts, style in (("damaged", damage, BAD), ("unwatched", gaps, "yellow")):
+        damage = dict.fromkeys([*opened.course.damage, *opened.run.gaps_of("damaged")])
+        gaps = [gap for gap in report.gaps if gap not in damage]
+        for label, texts, style in (("damaged", list(damage), BAD), ("unwatched", gaps, "yellow")):
             more = [f"and {plural(len(texts) - MOST_GAPS, 'other')}"] * (len(texts) > MOST_GAPS)
             facts += [(label, [(text, style)]) for text in texts[:MOST_GAPS] + more]
         return facts + [("settings", [(opened.settings_error or "", "yellow")])] * bool(opened.settings_error)

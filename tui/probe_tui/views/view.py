@@ -14,6 +14,7 @@ from probe_lsp.analysis.browsing.moment import Item, Moment
 from probe_lsp.analysis.history import op_name
 from probe_lsp.trace.records import Finding, Location
 from probe_tui.focus import Focus
+from probe_tui.lines import progress
 from probe_tui.prose import paragraphs
 from probe_tui.widgets import Canvas
 
@@ -73,7 +74,10 @@ class View(Widget):
         yield self._blank
 
     def update(self) -> None:
-        self._notice = self.fill() or []
+        if self.opened.state == "reading":
+            self._notice = ["Reading the run, which has no index", progress(self.opened.share_read())]
+        else:
+            self._notice = self.fill() or []
         for part in self.parts():
             part.display = not self._notice
             if isinstance(part, Canvas):
