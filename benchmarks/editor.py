@@ -10,9 +10,11 @@ import time
 from pathlib import Path
 
 import psutil
-from long_trace import stretched_run
+from long_trace import Seed, real_run
 from msgspec.structs import replace
 from transformers import GPT2Model
+
+from probe_lsp.trace import layout
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "server"))
 from lsp_client import Editor, at
@@ -83,7 +85,9 @@ def main():
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder)
-        script, writer, finding = stretched_run(project, steps)
+        seed = Seed(real_run(project))
+        writer = seed.stretched(layout.new_run_path(project / ".probe"), steps)
+        script, finding = project / "train.py", seed.finding
         writer.append([finding])
         print(f"{steps:,} steps, {sum(each.stat().st_size for each in writer.process.iterdir()) / 1e6:.0f} MB")
         start_up(project, library)

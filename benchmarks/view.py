@@ -15,6 +15,9 @@ import time
 from pathlib import Path
 
 import psutil
+from long_trace import Seed, real_run
+
+from probe_lsp.trace import layout
 
 COLUMNS, ROWS = 120, 40
 UP, DOWN, RIGHT, LEFT, PAGE_DOWN, END, HOME = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[D", "\x1b[6~", "\x1b[F", "\x1b[H"
@@ -30,14 +33,14 @@ SECONDS_OF_QUIET = 0.12
 
 
 class Terminal:
-    def __init__(self, project):
+    def __init__(self, project, *arguments):
         self._screen, its_end = pty.openpty()
         fcntl.ioctl(its_end, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
         self.began = time.perf_counter()
         environment = os.environ | {"TERM": "xterm-256color"}
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), its_end)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "probe_lsp", "view"], cwd=project, env=environment, **ends
+            [sys.executable, "-m", "probe_lsp", "view", *arguments], cwd=project, env=environment, **ends
         )
         os.close(its_end)
 
@@ -70,39 +73,12 @@ class Terminal:
 
 
 def make_traces(folder, steps, calls):
-    from long_trace import stretched_run
-    from msgspec.structs import replace
-
-    from probe_lsp.trace import layout
-    from probe_lsp.trace.reader import read_records
-    from probe_lsp.trace.records import Deep, End, Graph, Step
-    from probe_lsp.trace.writer import TraceWriter
-
-    (folder / "long").mkdir(parents=True)
-    _, long, finding = stretched_run(folder / "long", steps)
-    long.append([replace(finding, step=steps - 1, last_step=steps - 1), End(time.time())])
-    long.close()
-
-    def repeated(packed):
-        return replace(packed, data=packed.data * times)
-
-    def shifted(node, by):
-        return replace(node, inputs=tuple(each + by if type(each) is int else each for each in node.inputs))
-
-    # The same model, called over and over in each step.
-    layout.create_run(run := layout.new_run_path(folder / "wide" / ".probe"))
-    wide = TraceWriter(run / long.process.name, 1 << 40)
-    for record in read_records(long.process):
-        if isinstance(record, Graph):
-            times, size = -(-calls // len(record.nodes)), len(record.nodes)
-            record = replace(record, nodes=[shifted(node, n * size) for n in range(times) for node in record.nodes])
-        elif isinstance(record, Deep):
-            record = replace(record, values=repeated(record.values), gradients=repeated(record.gradients))
-        wide.append([record])
-        if isinstance(record, Step) and record.number == 15:
-            break
-    wide.append([finding, End(time.time())])
-    wide.close()
+    """Each project has two runs that agree, for the Compare view."""
+    seed = Seed(real_run(folder / "seed"))
+    for name, count, times in (("long", steps, 1), ("wide", 16, -(-calls // len(seed.graph.nodes)))):
+        seed.widen(times)
+        for _ in range(2):
+            seed.finished(layout.new_run_path(folder / name / ".probe"), count)
 
 
 def show(name, times, limit=None):
@@ -120,10 +96,10 @@ def measure(project):
         early += filter(None, map(terminal.press, "121212"))
         terminal.close()
     show("first paint", painted, 1000)
-    show("keys while it reads", early)
+    show("keys while it reads", early, 50)
     terminal = Terminal(project)
     # The run's name takes the place of "reading…".
-    [run] = (project / ".probe").iterdir()
+    reference, run = layout.runs(project / ".probe")
     print(f"  {'all read after':24} {terminal.wait_for(run.name):13.0f} ms")
     time.sleep(0.5)
     terminal.press("")
@@ -135,6 +111,13 @@ def measure(project):
     show(f"all {len(every)} keys", every, 50)
     memory, has_torch = terminal.close()
     print(f"  {'most memory':24} {memory:13.0f} MB   limit 200; torch {'imported' if has_torch else 'not imported'}")
+    terminal = Terminal(project, reference, run)
+    terminal.wait_for("Comparing")
+    show("keys while it compares", list(filter(None, map(terminal.press, "272727"))), 50)
+    print(f"  {'compared after':24} {terminal.wait_for('The runs agree'):13.0f} ms")
+    terminal.press("")
+    show("keys: compare", list(filter(None, map(terminal.press, [*[DOWN, PAGE_DOWN] * 4, END, HOME, *"lla"]))), 50)
+    print(f"  {'most memory, comparing':24} {terminal.close()[0]:13.0f} MB")
 
 
 def main():
