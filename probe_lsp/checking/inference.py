@@ -44,20 +44,18 @@ class Guesser:
         self.notes: list[str] = []
 
     def guess(self) -> list[Family]:
-        required, optional = self._subject.tensors, self._subject.optional_tensors
-        found: list[Family] = []
-        for names in [required, *[required + optional] * bool(optional)]:
-            for dtype in self._dtypes:
-                self._dtype = dtype
-                if these := self._families_of(names):
-                    found += these
-                    break
+        subject = self._subject
+        found = self._fits(subject.tensors)
+        if not found and subject.numbers_by_name:
+            refusals, self._refusals = self._refusals, []
+            if not (found := self._fits(subject.tensors + subject.numbers_by_name)):
+                self._refusals = refusals
         if not found:
             return self._without_a_fit()
         ranks = {each.rank for each in found}
         refused = {family.rank: verdict for family, verdict in reversed(self._refusals) if family.rank not in ranks}
         self.notes += [
-            f"{required[0]} with {rank} dimension{'s' * (rank != 1)}: {verdict.what}"
+            f"{subject.tensors[0]} with {rank} dimension{'s' * (rank != 1)}: {verdict.what}"
             for rank, verdict in sorted(refused.items())
         ]
         return found + [variant for family in found for variant in self._broadcasts(family)]
@@ -75,6 +73,17 @@ class Guesser:
             takes_minus_infinity=masked is not None and not any(widened(each).isnan().any() for each in masked),
             quadratic=frozenset(name for name in family.names if self._is_quadratic(family, name)),
         )
+
+    def _fits(self, required: list[str]) -> list[Family]:
+        optional = self._subject.optional_tensors
+        found: list[Family] = []
+        for names in [required, *[required + optional] * bool(optional)]:
+            for dtype in self._dtypes:
+                self._dtype = dtype
+                if these := self._families_of(names):
+                    found += these
+                    break
+        return found
 
     def _without_a_fit(self) -> list[Family]:
         """A kernel that trips over everything is wrong, and the search will say how."""
@@ -107,7 +116,7 @@ class Guesser:
         for lead in _leads(names[0], rank):
             for specs in itertools.islice(_guesses(names, lead), MOST_GUESSES_FOR_A_RANK):
                 family = Family(specs)
-                if (found and _FREE.name not in family.names) or self._outputs(self._case(family)) is None:
+                if (found and _FREE.name not in family.names) or not self._is_meant(family):
                     continue
                 if fitted := self._fitted(self.studied(family)):
                     found.append(fitted)
@@ -117,6 +126,17 @@ class Guesser:
             if found or refusals:
                 break
         return found
+
+    def _is_meant(self, family: Family) -> bool:
+        """Whether the reference takes it, and not by chance, as when uneven chunks broadcast."""
+        case = self._case(family)
+        larger = self._case(family, {name: size + 4 for name, size in case.sizes})
+        if self._outputs(case) is None or self._outputs(larger) is None:
+            return False
+        # What it also takes as floats is no index, but only promoted.
+        guessed = (name for name, spec in family.specs.items() if spec.below and not _INDICES.fullmatch(name.lower()))
+        floats = (family._replace(specs=family.specs | {name: Spec(family.specs[name].dims)}) for name in guessed)
+        return all(self._outputs(self._case(each)) is None for each in floats)
 
     def _fitted(self, family: Family) -> Family | None:
         """The family, or the multiples of it that the kernel asks for. None if the kernel raises on them all."""
@@ -159,7 +179,7 @@ class Guesser:
             yield variant
 
     def _case(self, family: Family, sizes: dict[str, int] | None = None) -> Case:
-        has_blocks = any(dim.factor > 2 for spec in family.specs.values() for dim in spec.dims if dim.name)
+        has_blocks = any(dim.factor > 4 for spec in family.specs.values() for dim in spec.dims if dim.name)
         sizes = sizes or dict(zip(family.names, itertools.cycle((2, 1, 3) if has_blocks else _SIZES)))
         return plain_case(family, sizes, self._dtype, self._subject.plain_options)
 
@@ -197,11 +217,14 @@ class Guesser:
 
     def _is_quadratic(self, family: Family, name: str) -> bool:
         largest = []
-        for size in (24, 48):
+        for prime in (23, 47):
             with LargestTensor() as meter:
-                self._outputs(self._case(family, dict.fromkeys(family.names, 2) | {name: size}))
+                self._outputs(self._case(family, dict.fromkeys(family.names, 2) | {name: prime}))
+            # At these sizes a square table may still be smaller than the inputs.
+            if any(size and not size % prime**2 for size in meter.sizes):
+                return True
             largest.append(meter.elements)
-        return bool(largest[1] > 3 * largest[0])
+        return largest[1] > 3 * largest[0]
 
 
 def _slice(tensor: Tensor, dimension: int, index: int) -> Tensor:
@@ -230,14 +253,17 @@ def _in_multiples(family: Family, multiple: int) -> Family:
 
 
 def _leads(name: str, rank: int) -> Iterator[Spec]:
-    """For the first tensor: any shape, then one with an even last dimension, then square matrices."""
+    """For the first tensor: any shape, then one that splits into gates or into groups of channels, or is square."""
     dims = tuple(map(Dim, "abcde"[:rank]))
     if _INDICES.fullmatch(name):
         yield Spec(dims, "int64", below=_FREE)
     if _MASKS.fullmatch(name):
         yield Spec(dims, "bool")
     yield Spec(dims)
-    yield Spec((*dims[:-1], dims[-1]._replace(factor=2)))
+    for parts in (2, 3, 4):
+        yield Spec((*dims[:-1], dims[-1]._replace(factor=parts)))
+    if rank > 2:
+        yield Spec((dims[0], dims[1]._replace(factor=2), *dims[2:]))
     if rank > 1:
         yield Spec((*dims[:-1], dims[-2]))
 

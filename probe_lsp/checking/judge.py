@@ -81,7 +81,9 @@ class _Judge:
         self._compare_forms(ours, theirs, written)
         roots = [n for n, each in enumerate(ours.outputs) if each.requires_grad and theirs.outputs[n].requires_grad]
         has_no_backward = not roots and any(each.requires_grad for each in theirs.outputs)
-        if not all(widened(each.detach()).isfinite().all() for each in (*theirs.outputs, *trial.values)):
+        is_finite = all(widened(each.detach()).isfinite().all() for each in (*theirs.outputs, *trial.values))
+        # A module's own weights make its result require a gradient, also where no input does.
+        if not (is_finite and self._differentiable):
             roots = []
         actual, native = ([each.clone() for each in call.results(written)] for call in (ours, theirs))
         incoming = trial.incoming([ours.outputs[each] for each in roots])

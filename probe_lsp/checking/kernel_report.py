@@ -48,7 +48,8 @@ class KernelReport:
         yield from verdict.details
         yield f"the smallest failing case, after {plural(self.passed.total(), 'case')} that passed (seed {self.seed}):"
         yield from (f"  {each.name} = {_tensor(each)}" for each in case.tensors)
-        yield from (f"  {name} = {spelling}" for name, spelling in case.options if spelling)
+        tensors = [each.name for each in case.tensors]
+        yield from (f"  {name} = {spelling}" for name, spelling in case.options if spelling and name not in tensors)
         if case.gradient_layout != layouts.CONTIGUOUS:
             yield f"  the incoming gradient is not contiguous: {case.gradient_layout}"
         if case.is_interleaved:

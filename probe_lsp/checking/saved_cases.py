@@ -41,6 +41,7 @@ def load_case(path: Path, subject: Subject) -> tuple[Case, list[Tensor]]:
     except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise OptionError(f"{path} is not a case that probe check saved ({error})") from error
     names, allowed = [each.name for each in case.tensors], subject.tensors + subject.optional_tensors
+    allowed += subject.numbers_by_name
     if not set(subject.tensors) <= set(names) <= set(allowed) or dict(case.options).keys() != subject.options.keys():
         raise OptionError(f"{path} is a case for a function of {', '.join([*names, *dict(case.options)])}")
     for name, spelling in case.options:

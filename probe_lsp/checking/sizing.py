@@ -12,11 +12,14 @@ from probe_lsp.numerics import torch_internals as internals
 class LargestTensor(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.elements = 0
+        self.sizes = {0}
+
+    @property
+    def elements(self) -> int:
+        return max(self.sizes)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        for each in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(each, Tensor):
-                self.elements = max(self.elements, each.numel())
+        outputs = result if isinstance(result, list | tuple) else [result]
+        self.sizes.update(each.numel() for each in outputs if isinstance(each, Tensor))
         return result

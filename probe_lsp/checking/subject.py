@@ -50,6 +50,8 @@ class Subject:
         self._positional = [name for name, each in parameters.items() if _is_positional(each)]
         self.tensors: list[str] = []
         self.optional_tensors: list[str] = []
+        # Only their names say that they are numbers, and an `alpha` may as well be a tensor.
+        self.numbers_by_name: list[str] = []
         choices = {name: list(values) for name, values in options.items()}
         for name, parameter in parameters.items():
             is_required = parameter.default is Parameter.empty
@@ -57,6 +59,8 @@ class Subject:
                 continue
             if name not in tensors and (found := _choices(parameter)) is not None:
                 choices[name] = found
+                if is_required and parameter.annotation is Parameter.empty and _NUMBER_NAMES.fullmatch(name):
+                    self.numbers_by_name.append(name)
             elif is_required or name in tensors:
                 self.tensors.append(name)
             elif not tensors:
@@ -83,7 +87,7 @@ class Subject:
         chosen = {name: self.options[name][spelling] for name, spelling in options if spelling}
 
         def bind(callee: _Callee) -> Callable[[list[Tensor]], Any]:
-            return lambda tensors: callee.call(dict(zip(names, tensors, strict=True)) | chosen, self._positional)
+            return lambda tensors: callee.call(chosen | dict(zip(names, tensors, strict=True)), self._positional)
 
         return [bind(self._kernel), bind(self._reference)]
 

@@ -9,6 +9,9 @@ from honest_kernels import PAIRS
 from planted_kernels import KERNELS
 
 from probe_lsp.checking import KernelMismatch, check_kernel
+from probe_lsp.checking.bench import Bench
+from probe_lsp.checking.inference import Guesser
+from probe_lsp.checking.judge import Limits
 from probe_lsp.checking.shapes import parse_families
 from probe_lsp.checking.subject import Subject
 from probe_lsp.cli.main import main
@@ -44,6 +47,11 @@ def mismatch(kernel, reference, **options):
     with pytest.raises(KernelMismatch) as raised:
         check_kernel(kernel, reference, **options)
     return raised.value.report
+
+
+def guessed(kernel, reference):
+    bench = Bench(Subject(kernel, reference, [], {}), torch.device("cpu"), Limits(), lambda: None)
+    return Guesser(bench, ["float32"], gradients=True).guess()
 
 
 @pytest.mark.parametrize(
@@ -131,6 +139,45 @@ def test_declining_is_no_failure_and_tripping_is():
 
     assert "AssertionError: needs contiguous input" in check_kernel(picky, torch.exp, **BRIEF).declined
     assert "view size is not compatible" in str(mismatch(lambda x: x.view(-1).exp().view(x.shape), torch.exp, **BRIEF))
+
+
+def lstm_gates(gates, c):
+    i, f, g, o = gates.chunk(4, -1)
+    return o.sigmoid() * (f.sigmoid() * c + i.sigmoid() * g.tanh())
+
+
+def snake(x, alpha):
+    return x + torch.sin(alpha * x) ** 2
+
+
+def grouped(x, weight):
+    return F.group_norm(x, 2, weight)
+
+
+@pytest.mark.parametrize(
+    ("reference", "shapes"),
+    [(lstm_gates, "gates[a, 4*b], c[a, b]"), (snake, "x[a, b], alpha[a, b]"), (grouped, "x[a, 2*b, c], weight[2*b]")],
+)
+def test_shapes_are_guessed_for_gates_for_groups_and_for_a_tensor_with_a_numbers_name(reference, shapes):
+    def in_float64(*tensors):
+        return reference(*(each.double() for each in tensors)).to(tensors[-1].dtype)
+
+    assert shapes in map(str, guessed(in_float64, reference))
+
+
+def test_a_square_table_is_noticed_also_while_the_inputs_are_larger():
+    def discounted(rewards):
+        return rewards @ torch.ones(rewards.shape[-1], rewards.shape[-1], dtype=rewards.dtype).tril()
+
+    assert [each.quadratic for each in guessed(discounted, discounted)] == [{"b"}, {"c"}, {"d"}, {"a"}]
+
+
+def test_a_module_with_weights_is_checked_also_on_inputs_without_gradients():
+    module = torch.nn.RMSNorm(8)
+
+    report = check_kernel(module, module, inputs={"x": "3, 8"}, **BRIEF | {"gradients": False})
+
+    assert report.passed and not report.invalid
 
 
 def test_a_kernel_without_a_backward_is_checked_forward():
