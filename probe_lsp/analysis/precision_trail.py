@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from probe_lsp.trace.records import Phase
@@ -97,6 +98,14 @@ class Suspect:
         """From a little before the magnifier to the worst result."""
         after = [] if self.is_loop else self.worst.path()
         return self.magnifier.path() + [each for each in after if each.number > self.magnifier.number]
+
+    def history(self) -> Iterator[Link]:
+        """Its path, and before the magnifier all that handed on more error than rounding makes."""
+        yield from self.path
+        link = self.magnifier.parent
+        while link and link.error > LEAST_GAIN * 2.0**-link.bits:
+            yield link
+            link = link.parent
 
     @property
     def bits(self) -> int:

@@ -51,6 +51,16 @@ FAULTY = {
         variance = h.pow(2).mean(-1, keepdim=True) - mean.pow(2)  # culprit
         return (h - mean) / (variance.relu() + 1e-2).sqrt()
     """, autocast="bfloat16")),
+    "variance by moments in each of several layers": ("cancellation", program("""
+        for _ in range(3):
+            h = self.linear(F.layer_norm(x, [16])) / 2 + 1000
+            mean = h.mean(-1, keepdim=True)
+            variance = (h * h).mean(-1, keepdim=True) - mean * mean  # culprit
+            x = (h - mean) / variance.clamp_min(1e-5).sqrt()
+            for _ in range(8):
+                x = 1.1 * F.silu(x)
+        return x
+    """)),
     "variance of a few rows": ("cancellation", program("""
         mean = x.mean(-1, keepdim=True)
         variance = (x * x).mean(-1, keepdim=True) - mean * mean  # culprit

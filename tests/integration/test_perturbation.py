@@ -69,6 +69,11 @@ def test_training_with_state_writes_in_place_and_randomness_is_bit_identical(scr
     assert not any(call.error for each in records(run) if each.mode == "no_change" for call in each.calls)
 
 
+def test_a_write_to_a_slice_is_not_taken_for_nondeterministic(scripts):
+    source = program("h = self.linear(x).repeat(1, 6)\nh[:, :24].sigmoid_()\nreturn h[:, 8:24]")
+    assert scripts.watched(source, perturb="no_change").report.findings == []
+
+
 def test_every_mode_records_each_call_and_module_in_both_phases(scripts):
     source = program("return torch.tanh(self.linear(x))", "torch.randn(32, 16).bfloat16()", dtype="bfloat16", steps=1)
     found = {each.mode: each for each in records(scripts.watched(source, perturb="all", perturb_backward=True))}

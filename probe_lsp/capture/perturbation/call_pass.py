@@ -102,6 +102,9 @@ class CallPass(Pass):
         tensors = (*operation.floats, first)
         if mode == "no_change":
             twin = operation.copied()
+            # A copy of a slice has no gaps, and so may meet another kernel than the slice did.
+            if not all(each.is_contiguous() for each in outputs) and operation.written:
+                outputs = operation.copied().again() or outputs
         elif mode == "to_cpu" and not all(each.is_cpu and each.dtype.itemsize >= 4 for each in tensors):
             twin = operation.on_cpu()
         elif mode == "improve_precision" and (narrowest := min(each.dtype.to_real().itemsize for each in tensors)) < 8:

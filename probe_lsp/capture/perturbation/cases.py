@@ -57,6 +57,8 @@ class Cases:
             finding = explain_wrong_integers(cast, wrong, sites[site], sites[cast.site], step, rank)
             self._publish(finding, step, chain, cast.error)
         due = []
+        # By a call's number, the warning that accounts for its error.
+        explained: dict[int, Finding] = {}
         for suspect in gather(survey.suspects):
             case = self._cases.setdefault(suspect.key, _Case())
             case.sightings += 1
@@ -64,17 +66,20 @@ class Cases:
                 due.append(suspect)
             elif case.finding:
                 self._recorder.add(Repeat(case.finding.id, step))
+                if case.finding.severity != "info":
+                    explained |= {each.number: case.finding for each in suspect.spoiled}
         due = sorted(due, key=lambda each: self._cases[each.key].looks)[:MOST_EXPERIMENTS_IN_A_STEP]
         if due:
-            self._confirm(Experiments(run, due), sorted(due, key=lambda each: each.spoiled[0].number), step, progress)
+            self._confirm(run, due, explained, step, progress)
 
-    def _confirm(self, experiments: Experiments, due: list[Suspect], step: int, progress: verdict.Progress) -> None:
-        # By a call's number, the warning that accounts for its error.
-        explained: dict[int, Finding] = {}
-        for suspect in due:
+    def _confirm(
+        self, run: SideRun, due: list[Suspect], explained: dict[int, Finding], step: int, progress: verdict.Progress
+    ) -> None:
+        experiments = Experiments(run, due)
+        for suspect in sorted(due, key=lambda each: each.spoiled[0].number):
             case = self._cases[suspect.key]
             case.look(suspect.worst.error)
-            if earlier := next((explained[each.number] for each in suspect.path if each.number in explained), None):
+            if earlier := next(filter(None, (explained.get(each.number) for each in suspect.history())), None):
                 case.finding = earlier
                 continue
             effects = experiments.effects(suspect)
