@@ -83,6 +83,21 @@ def test_a_harmless_change_does_not_shift_the_blame(name, reference, scripts):
     assert (finding.op, "cross_entropy" in finding.location.text) == ("mul", True)
 
 
+def test_a_changed_size_is_named(scripts):
+    groups = [("nn.LayerNorm(16)", f"nn.GroupNorm({count}, 16)") for count in (4, 2)]
+    [finding] = warnings_between(*(recorded(scripts, SMALL, each) for each in groups))
+    assert finding.what.startswith("group_norm was given 2 where the reference has 4")
+
+
+def test_a_call_fewer_at_the_end_of_a_long_preparation_is_not_blamed_on_its_start(scripts):
+    chain = "".join(f".add({number}).sin()" for number in range(8))
+    source = edited(SMALL, ("for step", f"inputs = inputs{chain}\ninputs = inputs.abs().sqrt()\nfor step"))
+    source = edited(source, ("x = inputs[rows]", "x = inputs[rows].clone()"))
+    [finding] = warnings_between(recorded(scripts, source), recorded(scripts, source, (".sqrt()", "")))
+    assert (finding.rule, finding.location.line) == ("compare-inputs", line_of(source, "inputs.abs()"))
+    assert "the reference calls sqrt here" in finding.what
+
+
 def test_a_wrong_derivative_is_found_on_its_forward_line(reference, scripts):
     edits = ("class Block", CUSTOM), ("self.up(self.norm(x))", "Twice.apply(self.up(self.norm(x)))")
     [finding] = warnings_between(reference, recorded(scripts, SMALL, *edits))

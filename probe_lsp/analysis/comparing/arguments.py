@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from probe_lsp.analysis.comparing.distance import FLOAT32, HIGHEST_MASK_VALUE, relative
 from probe_lsp.analysis.comparing.trails import Taken
-from probe_lsp.trace.calls import Call
+from probe_lsp.trace.calls import Call, Items
 
 if TYPE_CHECKING:
     from probe_lsp.analysis.comparing.forward import Forward, Verdict
 
-
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+# By keyword or by position.
+Plain = dict[str | int, object]
 
 
 def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
@@ -32,10 +34,8 @@ def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
         return ""
     # Options and whole numbers may say the same in other words, as dim=-1 and dim=2 do.
     may_be_synonyms = is_small and verdict.given > 0
-    if not may_be_synonyms:
-        old, new = _options(forward.reference, their_node), _options(forward.target, node)
-        if changed := [name for name in new if old.get(name, new[name]) != new[name]]:
-            return "; ".join(f"{name}={new[name]!r} where the reference has {old[name]!r}" for name in changed)
+    if not may_be_synonyms and (options := _changes(forward, node, _keywords)):
+        return options
     # A number may itself have been computed from tensors that rounding has touched.
     slack = max(16 * FLOAT32, min(verdict.allowed, 0.25) if verdict.given else 0.0)
     before, after = theirs.numbers(their_node), ours.numbers(node)
@@ -46,18 +46,41 @@ def changed_arguments(forward: Forward, node: int, verdict: Verdict) -> str:
     return ""
 
 
+def changed_sizes(forward: Forward, node: int) -> str:
+    """Dimensions, strides, groups and the like. They may change harmlessly, so they only explain a difference."""
+    return _changes(forward, node, _positional)
+
+
 def _number(value: float) -> str:
     text = f"{value:.7g}"
     return f"{text}.0" if text.lstrip("-").isdecimal() else text
 
 
-def _options(taken: Taken, node: int) -> dict[str, object]:
-    """The keyword arguments, if all calls at the site had the same ones."""
+def _changes(forward: Forward, node: int, arguments_of: Callable[[Call], Plain]) -> str:
+    old = _common(forward.reference, forward.alignment.theirs[node], arguments_of)
+    new = _common(forward.target, node, arguments_of)
+    return "; ".join(
+        f"{f'{name}=' * isinstance(name, str)}{new[name]!r} where the reference has {old[name]!r}"
+        for name in new
+        if old.get(name, new[name]) != new[name]
+    )
+
+
+def _common(taken: Taken, node: int, arguments_of: Callable[[Call], Plain]) -> Plain:
+    """The arguments that all calls at the site agree in."""
     calls = taken.trail.signatures.get((taken.nodes[node].site, taken.nodes[node].op), [])
-    options = [_plain_keywords(call) for call in calls]
-    return options[0] if options and all(each == options[0] for each in options) else {}
+    first, *others = [*map(arguments_of, calls)] or [{}]
+    return {name: value for name, value in first.items() if all((name, value) in each.items() for each in others)}
 
 
-def _plain_keywords(call: Call) -> dict[str, object]:
-    plain = {name: value for name, value in call.kwargs if value is None or isinstance(value, bool | int | str)}
-    return {name: value for name, value in plain.items() if name != "inplace"}
+def _keywords(call: Call) -> Plain:
+    return {name: value for name, value in call.kwargs if isinstance(value, int | str | None) and name != "inplace"}
+
+
+def _positional(call: Call) -> Plain:
+    values = (each.items if isinstance(each, Items) and each.kind != "slice" else each for each in call.args)
+    return {
+        position: each
+        for position, each in enumerate(values)
+        if all(isinstance(part, int | str) for part in (each if isinstance(each, tuple) else [each]))
+    }

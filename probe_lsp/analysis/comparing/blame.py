@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any, NamedTuple
 
+from probe_lsp.analysis.comparing.arguments import changed_sizes
 from probe_lsp.analysis.comparing.data import SAME_DATA, data_behind, data_finding
 from probe_lsp.analysis.comparing.distance import BITS_ONLY, Seen, distance, roundoff
 from probe_lsp.analysis.comparing.forward import ROUNDINGS, Forward
@@ -144,6 +145,8 @@ def _what(forward: Forward, node: int, culprit: Culprit, differs: str) -> str:
         return f"the reference calls {replaced[-1]} before {culprit.op} and this run does not, and the result {differs}"
     if upstream.is_rewired and not (upstream.reference or upstream.target):
         return f"{culprit.op} takes other tensors than in the reference, and its result {differs}"
+    if sizes := changed_sizes(forward, node):
+        return f"{culprit.op} was given {sizes}, and its result {differs}"
     inputs = "inputs that agree" if verdict.given else "the same inputs"
     return f"{culprit.op} has {inputs} as far as they were recorded, but its result {differs}"
 

@@ -13,6 +13,8 @@ from probe_lsp.trace.records import Finding, Site
 from probe_lsp.trace.sketches import Maker
 
 SAME_DATA = "give both runs the same data in the same order: seed the sampler, the augmentation and their workers"
+# A maker's operator and expression.
+Key = tuple[str, str]
 
 
 def data_behind(forward: Forward, node: int) -> tuple[int, int] | None:
@@ -63,11 +65,10 @@ def _makers(taken: Taken, node: int) -> list[Maker]:
 
 def _first_other_maker(reference: Trail, target: Trail, theirs: list[Maker], ours: list[Maker]) -> Maker | None:
     """The first call on the way to the data that is new or left out, or has other numbers or another result."""
-    left = {place: (each.op, expression_text(reference.site(each.site))) for place, each in enumerate(theirs)}
-    left = {place: key for place, key in left.items() if op_name(key[0]) != "to"}
-    calls = [each for each in ours if op_name(each.op) != "to"]
-    for maker in calls:
-        key = (maker.op, expression_text(target.site(maker.site)))
+    their_keys, our_keys = _keys(reference, theirs), _keys(target, ours)
+    left = {place: key for place, key in _from_where_both_begin(their_keys, our_keys) if op_name(key[0]) != "to"}
+    calls = [(ours[n], key) for n, key in _from_where_both_begin(our_keys, their_keys) if op_name(key[0]) != "to"]
+    for maker, key in calls:
         place = next((place for place in left if left[place] == key), None)
         if place is None:
             return maker
@@ -78,4 +79,14 @@ def _first_other_maker(reference: Trail, target: Trail, theirs: list[Maker], our
     if left:
         return theirs[min(left)]
     # Its spots are too few to show every difference.
-    return next((each for each in calls if draws_at_random(each.op)), calls[-1] if calls else None)
+    return next((each for each, _ in calls if draws_at_random(each.op)), calls[-1][0] if calls else None)
+
+
+def _keys(trail: Trail, makers: list[Maker]) -> list[Key]:
+    return [(each.op, expression_text(trail.site(each.site))) for each in makers]
+
+
+def _from_where_both_begin(keys: list[Key], others: list[Key]) -> list[tuple[int, Key]]:
+    """Only the last few makers are on record, so the side with a call fewer reaches further back."""
+    is_shifted = len(keys) == len(others) > 0 and others[0] in keys and keys[0] not in others
+    return list(enumerate(keys))[keys.index(others[0]) if is_shifted else 0 :]
