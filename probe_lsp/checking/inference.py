@@ -216,7 +216,7 @@ class Guesser:
         return True
 
     def _is_quadratic(self, family: Family, name: str) -> bool:
-        largest = []
+        largest: list[int] = []
         for prime in (23, 47):
             with LargestTensor() as meter:
                 self._outputs(self._case(family, dict.fromkeys(family.names, 2) | {name: prime}))

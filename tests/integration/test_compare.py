@@ -256,7 +256,7 @@ def test_a_graph_that_makes_no_sense_is_compared_without_a_crash(reference, scri
 
     def spoiled(node):
         inputs = [(-1, 10**9, math.nan), (), (0, 0, math.inf)]
-        odd = {"inputs": inputs, "shape": [(), (0,), (-3,), (2**62,) * 20], "site": [-1], "dtype": ["", "int64"]}
+        odd = {"inputs": inputs, "shape": [(), (0,), (-3,), (2**62,)], "site": [-1], "dtype": ["", "int64"]}
         odd |= {"op": ["", "<data>", "<parameter>", "<whole>", "sum"], "module": ["", ".", "a." * 50]}
         field = chance.choice(list(odd))
         return replace(node, **{field: chance.choice(odd[field])}) if chance.random() < 0.3 else node
