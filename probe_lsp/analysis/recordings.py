@@ -17,6 +17,7 @@ from probe_lsp.trace import layout
 from probe_lsp.trace.reader import Cursor
 from probe_lsp.trace.recorded import (
     LEFT_OUT,
+    RECORDED,
     Argument,
     Outline,
     Plain,
@@ -70,6 +71,8 @@ def entries(run: Path, names: Names, filters: Plan, on_damage: Callable[[str], o
 
 
 def _entries_of(process: Path, names: Names, filters: Plan, on_damage: Callable[[str], object]) -> Iterator[Entry]:
+    if not (process / RECORDED).exists():
+        return
     rank, sites = 0, {}
     for record in Cursor(process, kinds=(Header, Site)):
         if isinstance(record, Header):

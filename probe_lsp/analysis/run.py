@@ -48,7 +48,9 @@ class Run:
         A process without an index is read for about so long, and the run is "reading" until the rest has followed.
         """
         known = self.tails
-        self.tails = {process: known.get(process) or tail_of(process) for process in processes_of(self.path)}
+        # To list a large run takes longer than a slice.
+        if not self.is_reading:
+            self.tails = {process: known.get(process) or tail_of(process) for process in processes_of(self.path)}
         deadline = time.monotonic() + seconds
         changes = [self._comparison.refresh(), *(tail.refresh(deadline) for tail in self.tails.values())]
         if any(changes):
