@@ -11,6 +11,7 @@ from probe_lsp.trace import layout
 from probe_lsp.trace.framing import PREAMBLE, frame
 from probe_lsp.trace.reader import read_records
 from probe_lsp.trace.thinning import thin
+from probe_tui.lines import fit
 
 
 def course_of(run):
@@ -98,3 +99,27 @@ def test_inference_before_training_is_not_taken_for_its_steps(scripts):
     course = course_of(scripts.watched(source, deep="auto"))
     assert [each.step for each in course.deep_steps] == course.loss.points.steps.tolist() == [0, 1, 2]
     assert {course.moment(step).result(course.branches.at("0")).node.shape for step in range(3)} == {(2, 1)}
+
+
+def test_masks_and_uninitialised_memory_are_no_alarm(scripts):
+    source = """
+        class Attention(nn.Linear):
+            def forward(self, x):
+                scores = super().forward(x) + torch.full((4, 4), torch.finfo(x.dtype).min).triu(1)
+                return torch.empty_like(x).copy_(scores.softmax(1))
+
+        torch.use_deterministic_algorithms(True)  # torch.empty gives NaN
+        try:
+            Attention(4, 4)(torch.randn(4, 4)).square().sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+    """
+    course = course_of(scripts.watched(source, deep="always"))
+    moment = course.moment(None)
+    assert any(moment.result(row).value.nan for row in range(len(moment.placement.nodes)))
+    assert not moment.origins.any()
+    assert 120 < moment.value(Statistic.HEADROOM, course.branches.at("Attention")) < 130
+
+
+def test_a_place_that_is_cut_keeps_its_line():
+    assert fit([("modeling_t5.py:312", "")], 12) == [("modelin…:312", "")]

@@ -57,6 +57,10 @@ def test_following_and_steering_a_live_run_in_tmux(scripts, tmp_path):
         until("train.py · live · step")
         until("No deep step", "3")
         until("Deep step", "d")
+        # All at once, as over a slow connection.
+        until("No match for nowhere", "/nowhere", "Enter")
+        until("step 1 of", "g1", "Enter")
+        until("· live ·", "f")
         until("Bits lost under shadow", "6", "p")
         until("· paused ·", "P")
         until("· live ·", "P")

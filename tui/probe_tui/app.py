@@ -36,7 +36,7 @@ from probe_tui.views.modules import Modules
 from probe_tui.views.overview import Overview
 from probe_tui.views.precision import Precision
 from probe_tui.views.time import Time
-from probe_tui.views.view import View, key
+from probe_tui.views.view import View, asking, key
 from probe_tui.widgets import Canvas, Choices
 
 VIEWS: list[type[View]] = [Overview, Findings, Modules, Time, HeatMap, Precision, Compare]
@@ -53,7 +53,7 @@ class Browser(App[None]):
         Binding("shift+tab", "turn(-1)", priority=True),
         key("right_square_bracket", "deep_step(1)", "next deep step ([: back)", shown_as="]"),
         key("left_square_bracket", "deep_step(-1)"),
-        key("g", "go_to_step", "go to a step"),
+        asking(key("g", "go_to_step", "go to a step")),
         key("f", "follow", "follow the newest step"),
         key("r", "rank(1)", "next rank (R: back)"),
         key("R", "rank(-1)"),
@@ -135,7 +135,7 @@ class Browser(App[None]):
                     yield SystemCommand(title, f"key {bars.key_of(binding)}", partial(owner.run_action, binding.action))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "turn" or len(self.screen_stack) == 1
+        return action not in ("turn", "go_to_step") or len(self.screen_stack) == 1
 
     async def action_show(self, index: int) -> None:
         await self.update(VIEWS[index])
@@ -150,7 +150,7 @@ class Browser(App[None]):
             self._focus.move_among_deep_steps(direction)
             await self.update()
 
-    def action_go_to_step(self) -> None:
+    async def action_go_to_step(self) -> None:
         async def go(text: str | None) -> None:
             if text and self._focus:
                 try:
@@ -160,7 +160,7 @@ class Browser(App[None]):
                 await self.update()
 
         if self._focus:
-            self.push_screen(Question("Go to step", "{:,} to {:,}".format(*self._focus.all_steps())), go)
+            await Question("Go to step", "{:,} to {:,}".format(*self._focus.all_steps())).ask(self, go)
 
     async def action_follow(self) -> None:
         if self._focus:

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import ModalScreen
@@ -35,6 +35,10 @@ class Question(ModalScreen[str]):
 
     def compose(self) -> ComposeResult:
         yield Horizontal(Label(self._label, markup=False), Input(placeholder=self._hint, compact=True))
+
+    async def ask(self, app: App[Any], on_answer: Callable[[str | None], Any]) -> None:
+        await app.push_screen(self, on_answer)
+        self.set_focus(self.query_one(Input))
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self.dismiss(event.value.strip())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -25,6 +26,7 @@ SIGNS: dict[str, Span] = {"error": ("✖", BAD), "warning": ("▲", "bold yellow
 STATES = {"live": "bold green", "paused": "bold yellow", "died": BAD, "starting": "yellow", "unreadable": BAD}
 LONGEST_TEXT = 2000
 CELLS_OF_A_BAR = 40
+_LINE_NUMBER = re.compile(r"(?<=\.py):[0-9]+$")
 
 
 @lru_cache(maxsize=4096)
@@ -42,14 +44,15 @@ def width_of(line: Line) -> int:
 
 
 def fit(line: Line, width: int, is_right: bool = False) -> Line:
-    """Padded, or cut with an ellipsis."""
+    """Padded, or cut with an ellipsis. A place keeps its line number."""
     room = width - width_of(line)
     if room >= 0:
         return [(" " * room, ""), *line] if is_right else [*line, (" " * room, "")]
     kept, room = [], width - 1
     for text, style in line:
         if cell_len(text := clean(text)) > room:
-            kept.append((set_cell_size(text, max(room, 0)) + "…" * (width > 0), style))
+            ending = found[0] if (found := _LINE_NUMBER.search(text)) and len(found[0]) < room else ""
+            kept.append((set_cell_size(text, max(room - len(ending), 0)) + "…" * (width > 0) + ending, style))
             break
         kept.append((text, style))
         room -= cell_len(text)

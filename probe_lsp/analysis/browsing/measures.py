@@ -17,6 +17,8 @@ from probe_lsp.trace.stats import COLUMNS, Packed, UpdateStats
 
 _MIN, _MAX, _MEAN, _NORM, _NAN, _INF, _NEGINF, _ZERO = range(COLUMNS)
 _WEIGHT, _UPDATE = map(UpdateStats._fields.index, ("weight", "update"))
+# Of a dtype's largest number: `finfo.min`, with any scores added to it.
+SHARE_THAT_IS_A_MASK = 0.99
 # The sets of parameters that got gradients in a step: each one's id and size.
 Sets = tuple[tuple[int, int], ...]
 
@@ -100,6 +102,7 @@ class Measures(CallMeasures):
         gradients = table_of([deep.gradients for deep in deeps], len(placement.nodes))
         super().__init__(values, gradients, placement.sizes, placement.largest, scales)
         self._placement = placement
+        self.bad_values &= ~placement.is_uninitialised
 
     def of_branches(self, statistic: Statistic) -> Floats:
         """Of a branch's output, or else the worst of all its calls."""
@@ -107,7 +110,11 @@ class Measures(CallMeasures):
         if statistic in (Statistic.RMS, Statistic.ZEROS) and placement.nodes:
             return np.where(placement.output < 0, np.nan, calls[..., placement.output])
         worst = np.fmin if statistic.is_worst_when_low else np.fmax
-        return placement.roll_up.reduce(worst, np.where(placement.is_activation, calls, np.nan))
+        counts = placement.is_activation
+        if statistic in (Statistic.PEAK, Statistic.HEADROOM):
+            is_masked = self._values[..., _MIN] <= -SHARE_THAT_IS_A_MASK * placement.largest
+            counts = counts & (self.bad_values | ~is_masked)
+        return placement.roll_up.reduce(worst, np.where(counts, calls, np.nan))
 
 
 def measure_results(statistic: Statistic, results: Sequence[Result], scales: Sequence[float]) -> Floats:

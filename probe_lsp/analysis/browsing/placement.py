@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from probe_lsp.analysis.browsing.branches import Branches, RollUp
 from probe_lsp.analysis.browsing.series import Floats, Indexes
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, PARAMETER
-from probe_lsp.analysis.history import Layout
+from probe_lsp.analysis.history import Layout, op_name
+from probe_lsp.analysis.operators import UNINITIALISED
 from probe_lsp.analysis.reasons import LARGEST
 
 Mask = NDArray[np.bool_]
@@ -57,10 +58,14 @@ class Placement:
         return self.with_op(lambda op: op == PARAMETER)
 
     @cached_property
+    def is_uninitialised(self) -> Mask:
+        return self.with_op(lambda op: op_name(op) in UNINITIALISED)
+
+    @cached_property
     def is_activation(self) -> Mask:
-        """Indexes and masks would drown the numbers."""
+        """Indexes, masks and whatever `torch.empty` held would drown the numbers."""
         is_float: Mask = self._by_field("dtype", lambda dtype: "float" in dtype or "complex" in dtype, bool)
-        return is_float & ~self.is_parameter
+        return is_float & ~(self.is_parameter | self.is_uninitialised)
 
     @cached_property
     def first(self) -> Indexes:

@@ -36,7 +36,7 @@ from probe_tui.lines import (
 )
 from probe_tui.prose import excerpt
 from probe_tui.views.tree import Tree
-from probe_tui.views.view import View, key, name_of
+from probe_tui.views.view import View, asking, key, name_of
 from probe_tui.widgets import Canvas, Column, Table
 
 ROWS_AT_FIRST = 32
@@ -59,7 +59,7 @@ class Modules(View):
         key("m", "calls", "calls between modules too", "more"),
         key("a", "anomaly(1)", "next anomaly (A: back)", "anomaly"),
         key("A", "anomaly(-1)"),
-        key("slash", "search", "search", "search", "/"),
+        asking(key("slash", "search", "search", "search", "/")),
         key("n", "match(1)", "next match (N: back)"),
         key("N", "match(-1)"),
         key("s", "sort", "sort by the next column", "sort"),
@@ -146,13 +146,13 @@ class Modules(View):
         item = next_among(self._moment, self._anomalies.all(), self._table.current, direction)
         self._go_to(item, "No finding, NaN or Inf in this step")
 
-    def action_search(self) -> None:
+    async def action_search(self) -> None:
         def search(text: str | None) -> None:
             self._search = text or self._search
             if text is not None:
                 self.action_match(1)
 
-        self.app.push_screen(Question("Search", "a module's path or class, an operator, or file.py:line"), search)
+        await Question("Search", "a module's path or class, an operator, or file.py:line").ask(self.app, search)
 
     def action_match(self, direction: int) -> None:
         if self._search:
@@ -238,15 +238,16 @@ class Modules(View):
         if finding:
             sign, style = SIGNS[finding.severity]
             lines.append([(f"{sign:>9} ", style), (f"step {finding.step:,}: ", FAINT), (what_of(finding), style)])
+        # Below a finding, the numbers of another step would seem to contradict it.
+        when = f" in step {moment.deep.step:,}" * bool(finding and finding.step != moment.deep.step)
         if result := moment.result(item):
             for name, stats in (
                 ("output" if isinstance(item, Branch) else "value", result.value),
                 ("gradient", result.gradient),
             ):
                 if not math.isnan(stats.nan):
-                    lines.append(
-                        [(f"{name:>9} ", FAINT), (describe(Operand(result.node.dtype, result.node.shape, stats)), "")]
-                    )
+                    described = describe(Operand(result.node.dtype, result.node.shape, stats))
+                    lines.append([(f"{name:>9} ", FAINT), (described, ""), (when, FAINT)])
         figures = ((each, figure(moment.value(each, item))) for each in _SORTS.values() if each is not Statistic.PEAK)
         lines.append([(" " * 10, ""), *joined([(f"{each.value} ", FAINT), *shown] for each, shown in figures if shown)])
         if isinstance(item, Branch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -22,6 +23,11 @@ from probe_tui.widgets import Canvas
 def key(keys: str, action: str, does: str = "", hint: str = "", shown_as: str | None = None) -> Binding:
     """`does` is for the help and the command palette, and `hint` for the bar at the bottom."""
     return Binding(keys, action, hint, key_display=shown_as, tooltip=does)
+
+
+def asking(binding: Binding) -> Binding:
+    """For a key that opens a question. It acts at once, so that what is typed ahead goes into the answer."""
+    return dataclasses.replace(binding, priority=True)
 
 
 def name_of(item: Item, moment: Moment) -> str:
