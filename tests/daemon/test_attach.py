@@ -147,7 +147,8 @@ def test_the_start_up_hook_wakes_an_environment_without_probe(trainee, scripts, 
     files, loaded = set(site.rglob("_probe*")), modules()
     assert "is off" in probe("hook", "status", "--python", python).out
     assert "is on" in probe("hook", "on", "--python", python).out
-    assert modules() - loaded == {"_probe_dormant"}
+    # Newer Pythons load this codec to read any .pth file.
+    assert modules() - loaded - {"encodings.utf_8_sig"} == {"_probe_dormant"}
     process = spawn(scripts.write(trainee + "train(pause=0.02)"), python=python, env={"PYTHONPATH": ""})
     assert process.stdout.readline() == "training\n"
     monkeypatch.setattr(waking, "start_detached", lambda *_, **__: pytest.fail("an injector was started"))
