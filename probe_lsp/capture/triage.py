@@ -129,7 +129,8 @@ class Triage:
         calls = ancestors(sources_of([value]), lambda use: all(call.floating for call in sources_of([use])))
         roots = [call.root for call in calls if call.root and call.root.parameter_names]
         # It is a metric if its pass has had its backward, or has a gradient that this value lacks.
-        if any(call.was_checked for call in calls) or (not is_ahead and any(call.differentiable for call in calls)):
+        has_had_backward = any(call.was_checked or call.ran_backward for call in calls)
+        if has_had_backward or (not is_ahead and any(call.differentiable for call in calls)):
             return False
         if not roots and (not is_ahead or self._models.parameters()):
             return False

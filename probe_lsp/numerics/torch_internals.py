@@ -364,6 +364,23 @@ def idle_fsdp(root: torch.nn.Module, on_exit: Callable[[Callable[[], object]], N
         on_exit(waiting.clear)
         for unit in _units_of(state):
             change(unit, "_sharded_state", sharding.ShardedState.UNSHARDED)
+        if not hasattr(state, "_cast_forward_inputs"):
+            _cast_as_fsdp_would(state, on_exit)
+
+
+def _cast_as_fsdp_would(state: Any, on_exit: Callable[[Callable[[], object]], None]) -> None:
+    """torch 2.11's idle hooks do not cast."""
+    policy, common = state._mp_policy, sys.modules[f"{_FULLY_SHARD}._fsdp_common"]
+
+    def cast(dtype: torch.dtype | None, values: Any) -> Any:
+        convert = functools.partial(common._cast_fp_tensor, dtype)
+        return sys.modules["torch.distributed.utils"]._apply_to_tensors(convert, values) if dtype else values
+
+    input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+    for module in state._modules:
+        before = module.register_forward_pre_hook(lambda _, *given: cast(input_dtype, given), with_kwargs=True)
+        on_exit(before.remove)
+        on_exit(module.register_forward_hook(lambda _, __, output: cast(policy.output_dtype, output)).remove)
 
 
 # Tracing and compiling

@@ -128,6 +128,22 @@ def test_a_long_run_is_told_while_it_goes_on(scripts):
     assert assert_warns(run, "no-gradient").step == 0
 
 
+PHASES = {
+    "no-gradient": script(forward="return self.last(hold(self.first(x)))", data="hold = [torch.detach, torch.relu][step // 140]", steps=150),
+    "not-optimized": script(setup="opt = torch.optim.Adam(model.first.parameters())", data=f"if step == 140: {ADAM}", steps=170),
+    "no-update": script(data="opt.param_groups[0]['lr'] = 1e-3 * (step // 140)", steps=170),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("rule", PHASES)
+def test_a_warning_is_taken_back_when_its_phase_ends(rule, scripts):
+    run = scripts.watched(PHASES[rule], "auto")
+    [note] = run.report.findings
+    assert f"warning[{rule}]" in run.stderr
+    assert (note.rule, note.severity, note.step) == (rule, "info", 0)
+    assert "was only a phase" in note.what
+
+
 def test_a_stored_trace_gives_the_same_findings_and_obeys_the_thresholds(scripts):
     source = script(forward=f"return self.last(self.first(30 * x).tanh()){HERE}")
     run = scripts.watched(source, "always")
