@@ -40,6 +40,9 @@ class Reducer:
                 self._last_steps[record.id] = record.last_step
                 if record.rule.startswith("nonfinite") and record.severity != "info":
                     record = self._note_fault(record)
+                # A warning that was taken back may be given again.
+                elif record.replaces and record.severity == "info":
+                    self._last_steps.pop(record.replaces, None)
             case Finding():
                 yield from self.feed(Repeat(record.id, record.last_step))
                 return
@@ -71,7 +74,7 @@ class Reducer:
             case records.Parameters():
                 self._context.parameter_names[record.id] = record.names
             case records.Weights():
-                self._judge.weights = record
+                self._context.roster.weights = record
             case records.Spike():
                 self._judge.spike(record)
             case Graph():
@@ -84,7 +87,7 @@ class Reducer:
             flow = DeepFlow(graph.nodes, deep.values.rows(), deep.gradients.rows(), self._context.sites)
             findings += flow.absorbed_nans(deep.step, self._judge.rank)
         # When all steps are deep, the silent rules keep to those in which the weights were looked at.
-        if deep.updates or not (self._all_steps_are_deep and self._judge.weights):
+        if deep.updates or not (self._all_steps_are_deep and self._context.roster.weights):
             findings += self._judge.look(graph, deep)
         return findings
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from probe_lsp.capture import optimizers
 from probe_lsp.capture.deep import DeepStep
@@ -80,6 +81,7 @@ class WeightWatch:
         # Whether a weight with a gradient stood still in the last look.
         self.saw_a_stall = False
         self._subjects: _Subjects | None = None
+        self._seen = WeakIdKeyDictionary()
         self._record = Weights(-1, [], [])
         self._step_places: weakref.WeakKeyDictionary[Optimizer, Place] = weakref.WeakKeyDictionary()
 
@@ -104,7 +106,8 @@ class WeightWatch:
             look.gradient_samples.append(subjects.sampler.take([None if t is None else t.grad for t in tensors]))
 
     def before_optimizer_step(self, optimizer: Optimizer, stepped_last_time: bool) -> None:
-        if look := self.look:
+        # A step that comes before the look's first backward pass has changed the weights before they are sampled.
+        if (look := self.look) and look.passes:
             # An optimizer that steps less often than the others is meant to find gradients from earlier steps.
             leftovers = list(look.leftovers) if stepped_last_time and look.passes <= MOST_PASSES_MEASURED else []
             look.applied.append((_Gradients([*parameters_of([optimizer])]), leftovers))
@@ -132,6 +135,7 @@ class WeightWatch:
 
     def forget_tensors(self) -> None:
         self._subjects = self.look = None
+        self._seen.clear()
 
     def _start(self, look: _Look, deep: DeepStep) -> _Subjects | None:
         """The weights are still as the step found them when its first backward pass ends."""
@@ -152,9 +156,13 @@ class WeightWatch:
 
     def _sampled_columns(self, look: _Look, values: Sample, subjects: _Subjects) -> dict[str, Any]:
         sampler = subjects.sampler
-        before, after = values.read(), sampler.take(subjects.tensors()).read()
+        tensors = subjects.tensors()
+        before, after = values.read(), sampler.take(tensors).read()
         pushed = np.any([np.abs(each.read()) > 0 for each in look.gradient_samples], axis=0)
-        drift = sampler.norms(before - subjects.last_values)
+        # NaN marks a tensor's first look, by which the rules tell a rebuilt model from the one before.
+        is_known = [each is not None and each in self._seen for each in tensors]
+        drift = np.where(is_known, np.nan_to_num(sampler.norms(before - subjects.last_values)), math.nan)
+        self._seen.update({each: None for each in tensors if each is not None})
         subjects.last_values, subjects.idle_looks = after, (subjects.idle_looks + 1) * ~pushed
         return {
             "weight": sampler.norms(before),

@@ -9,7 +9,7 @@ from probe_lsp.analysis import operators
 from probe_lsp.analysis.phrases import number, percent, plural
 from probe_lsp.analysis.silent.layout import Key
 from probe_lsp.analysis.silent.look import Context, Look, Trained
-from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
+from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at, spoken
 
 LOOKS = 8
 _RECTIFIERS = operators.family("relu relu6 threshold clamp_min rnn_relu rnn_relu_cell")
@@ -100,7 +100,8 @@ class Activations(Rule):
         if is_trained and look.values[node].peak and key not in self._has_responded:
             sign.severity = "info"
         for each in _weights_before(look, node)[:1]:
-            sign.related = self.context.related(each.weight.site, f"{each.weight.name}, which feeds it, is made here")
+            name = spoken(each.weight.name)
+            sign.related = self.context.related(each.weight.site, f"{name}, which feeds it, is made here")
         yield sign
 
     def _is_dead(self, look: Look, node: int) -> bool:
@@ -114,7 +115,9 @@ class Activations(Rule):
             return look.zero_share(node) < share or op != "relu6"
         shape = look.layout.nodes[node].shape
         has_samples = len(shape) > 1 and math.prod(shape[:-1]) >= _LEAST_SAMPLES
-        return look.zero_share(node) >= share and has_samples and _idle_share(look, node) >= share
+        # Units whose input is exactly 0 were pruned.
+        is_silent = look.zero_share(node) >= share and look.zero_share(source) < share / 2
+        return is_silent and has_samples and _idle_share(look, node) >= share
 
     def _is_flat(self, look: Look, node: int) -> bool:
         leeway = _LEEWAY_OF_SOFTMAX if look.layout.ops[node] == "softmax" else 1.0

@@ -31,10 +31,13 @@ class Broadcast(Rule):
         super().__init__(context)
         self._layout: Layout | None = None
         self._found: list[tuple[int, int, int]] = []
+        # Sites where a column has met a row of another length, so that equal lengths there are chance.
+        self._rectangular: set[int] = set()
 
     def look(self, look: Look) -> Iterator[Sign]:
         if look.layout is not self._layout:
-            self._layout, self._found = look.layout, _accidents(look, self.context)
+            self._rectangular.update(_sites_of_rectangles(look.layout))
+            self._layout, self._found = look.layout, _accidents(look, self.context, self._rectangular)
         for node, column, row in self._found:
             long, short = (look.layout.nodes[each].shape for each in (column, row))
             sign = sign_at(
@@ -46,14 +49,39 @@ class Broadcast(Rule):
                 "give both the same shape, with squeeze or unsqueeze; if pairs are meant, write a[:, None] and b[None]",
             )
             sign.is_structural, sign.looks = True, LOOKS
+            if _are_rival_scores(look, node, column, row):
+                sign.severity = "info"
             yield sign
 
 
-def _accidents(look: Look, context: Context) -> list[tuple[int, int, int]]:
+def _sites_of_rectangles(layout: Layout) -> Iterator[int]:
+    for node in layout.with_op(_ARITHMETIC):
+        shape, operands = layout.nodes[node].shape, {layout.nodes[each].shape for each in layout.inputs[node]}
+        if len(set(shape) - {1}) == len(shape) == 2 and operands == {(shape[0], 1), shape[1:]}:
+            yield layout.nodes[node].site
+
+
+def _are_rival_scores(look: Look, node: int, column: int, row: int) -> bool:
+    """One layer's outputs for two sets of samples, both learning. A ranking loss is sound over all their pairs."""
     layout = look.layout
-    candidates = [
-        (node, *pair) for node in layout.with_op(_ARITHMETIC | _LOSSES) if (pair := _column_and_row(layout, node))
-    ]
+    first, second = (_weights_behind(layout, each) for each in (column, row))
+    is_learnt = _is_learnt(look, column) and _is_learnt(look, row)
+    return layout.ops[node] == "sub" and is_learnt and bool(first) and first == second
+
+
+def _weights_behind(layout: Layout, node: int) -> list[int]:
+    """Those of the layer that it comes from, with nothing else mixed in."""
+    while node not in layout.layers and layout.inputs[node]:
+        if len(layout.inputs[node]) > 1 and not operators.only_moves(layout.ops[node]):
+            break
+        node = layout.inputs[node][0]
+    return layout.layers.get(node, [])
+
+
+def _accidents(look: Look, context: Context, meant_sites: set[int]) -> list[tuple[int, int, int]]:
+    layout = look.layout
+    nodes = (node for node in layout.with_op(_ARITHMETIC | _LOSSES) if layout.nodes[node].site not in meant_sites)
+    candidates = [(node, *pair) for node in nodes if (pair := _column_and_row(layout, node))]
     doubtful = [each for each in candidates if not _is_deliberate(look, context, *each)]
     # All that is computed from such a broadcast, element by element.
     spread = {node for node, _, _ in doubtful}

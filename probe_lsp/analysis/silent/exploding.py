@@ -12,7 +12,7 @@ from probe_lsp.analysis.phrases import number
 from probe_lsp.analysis.silent import gains
 from probe_lsp.analysis.silent.layout import Key
 from probe_lsp.analysis.silent.look import Context, Look
-from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
+from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at, spoken
 from probe_lsp.trace.records import Step
 
 FIRST_STEPS = 3
@@ -50,6 +50,12 @@ class ExplodingGradient(Rule):
 
     def look(self, look: Look) -> None:
         self._latest = look
+        # A model that was built again has a history of its own.
+        known = {each.weight.slot[0] for each in look.trained if each.weight.slot and not each.is_new}
+        for key in {each.weight.slot[0] for each in look.trained if each.weight.slot} - known:
+            if key in self._levels and self._levels[key].steps > FIRST_STEPS:
+                del self._levels[key]
+                self._calm = None
 
     def step(self, step: Step) -> list[Sign] | None:
         is_calm, has_news = True, False
@@ -124,12 +130,17 @@ class ExplodingGradient(Rule):
         since = level.high_steps[0]
         what = f"the gradient's norm has grown from its usual {number(level.usual)} to {number(norm)}"
         look = self._latest
+        # Only a look can tell it from a new model that has taken the old one's place.
+        if look is None or look.step < since:
+            return
         if self._sign and self._sign.severity != "info" and len(level.high_steps) > LEAST_STEPS:
             sign = self._sign
-        elif look and self._calm and (found := _start_of_growth(self._calm, look, norm / level.usual)):
+        elif self._calm and (found := _start_of_growth(self._calm, look, norm / level.usual)):
             sign = sign_at("exploding-gradient", look, found[0], f"{what}: {found[1]}", _REMEDY)
         else:
             sign = self._at_the_steepest_weight(step, key, what)
+        if sign is not self._sign and self._calm and _follows_the_loss(self._calm, look, norm, step.loss):
+            sign.severity, sign.remedy = "info", "if the targets or the loss were not meant to change, look at them"
         self._raise(sign, since, step.number)
 
     def _at_the_steepest_weight(self, step: Step, key: int, what: str) -> Sign:
@@ -139,12 +150,19 @@ class ExplodingGradient(Rule):
         weight = next((each.weight for each in known if each.weight.slot == slot), None)
         if weight is None:
             return Sign("exploding-gradient", None, what, _REMEDY)
-        what += f", and largest for {weight.name}"
+        what += f", and largest for {spoken(weight.name)}"
         return Sign("exploding-gradient", weight.site, what, _REMEDY, module=weight.module or None)
 
     def _raise(self, sign: Sign, since: int, step: int) -> None:
         sign.phase, sign.key, sign.since, sign.looks = "backward", None, since, LEAST_STEPS
         self._sign, self._expiry = sign, step + WINDOW
+
+
+def _follows_the_loss(calm: Look, look: Look, norm: float, loss: float | None) -> bool:
+    """The layers give what they gave, and the gradient is in proportion to a loss that asks more of them."""
+    growths = _growths(calm, look, _size_of_value)
+    layers = [growths[node] for node in look.layout.layers if node in growths]
+    return norm <= _TIMES_THE_LOSS * abs(loss or 0.0) and max(layers, default=math.inf) < _NOTICEABLE
 
 
 def _start_of_growth(calm: Look, look: Look, growth: float) -> tuple[int, str] | None:

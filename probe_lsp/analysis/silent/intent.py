@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable
 
 from probe_lsp.analysis import operators
+from probe_lsp.analysis.silent import program_text
 from probe_lsp.analysis.silent.look import Context, Look, Trained
-from probe_lsp.trace.records import Source
 
 # A backbone is at least so many times the size of what is trained on it.
 _TIMES_THE_TRAINED = 4
@@ -17,11 +16,11 @@ _LOSSES_WITH_A_TARGET = operators.family(
     "mse_loss l1_loss smooth_l1_loss huber_loss kl_div cross_entropy binary_cross_entropy "
     "binary_cross_entropy_with_logits"
 )
-_WITHOUT_GRADIENTS = re.compile(r"\s*with .*\b(no_grad|inference_mode)\(")
-_METHOD_CALL = re.compile(r"\.(\w+)\(")
+_DIFFERENCES = operators.family("sub mse_loss l1_loss smooth_l1_loss huber_loss kl_div cosine_similarity")
+_INDEX = re.compile(r"\.\d+")
 
 
-def left_out_on_purpose(look: Look, left_out: list[Trained]) -> list[Trained]:
+def left_out_on_purpose(look: Look, context: Context, left_out: list[Trained]) -> list[Trained]:
     """Of the weights that no optimizer holds: a backbone, a teacher, or a model whose input is being optimised."""
     trained = _trained(look)
     if not trained or not left_out:
@@ -32,40 +31,80 @@ def left_out_on_purpose(look: Look, left_out: list[Trained]) -> list[Trained]:
     meant: list[Trained] = []
     for model in {each.weight.slot[0] for each in left_out if each.weight.slot}:
         still, moving = _of_model(model, left_out), _of_model(model, trained)
-        if not moving:
-            meant += still.values() if any(each.node in targets for each in still.values()) else ()
+        is_teacher = not moving and any(each.node in targets for each in still.values())
         # Nobody trains only the first layers under a fixed head.
-        elif min(still) < max(moving) and len(still) >= len(moving) and _dwarfs(still.values(), moving.values()):
+        is_backbone = min(still) < max(moving, default=0) and len(still) >= len(moving)
+        is_backbone = is_backbone and _dwarfs(still.values(), moving.values())
+        if is_teacher or is_backbone or is_a_copy(look, context, list(still.values())):
             meant += still.values()
     return meant
+
+
+def is_a_copy(look: Look, context: Context, weights: list[Trained]) -> bool:
+    """A target or reference network, which began with the values of one that trains. A stack of clones is none."""
+    trained = {each.key for each in _trained(look)}
+    matrices = [each for each in weights if len(each.weight.shape) > 1 and each.stats.weight > 0]
+    return bool(matrices) and all(
+        any(twin.key in trained and _part(twin) != _part(each) for twin in context.roster.twins_of(each))
+        for each in matrices
+    )
 
 
 def is_frozen_by_no_grad(look: Look, context: Context, weights: list[Trained]) -> bool:
     """A backbone or a target network that a `with` block names. A decorator or an outer block is easy to overlook."""
     trained = _trained(look)
     is_backbone = len(weights) > len(trained) and _dwarfs(weights, trained)
-    after = _downstream(look, weights)
+    after = look.layout.downstream(_nodes(weights))
     if not is_backbone and any(not after.isdisjoint(look.layout.consumers(each)) for each in _nodes(trained)):
         return False
-    names = {name for source in context.sources.values() for name in _called_without_gradients(source)}
+    names = program_text.called_without_gradients(context)
     return all(not names.isdisjoint(each.weight.module.split(".")) for each in weights)
 
 
-def spare_heads(look: Look, context: Context, unused: list[Trained]) -> list[Trained]:
-    """Parts whose output is not as wide as their input or any used layer's, so that the path has no gap for them."""
-    used = [each for each in look.trained if each.node is not None or each.stats.gradient > 0]
+def spare_parts(look: Look, context: Context, unused: list[Trained]) -> list[Trained]:
+    """Of the weights that nothing calls, or whose result nothing reads: those that leave no gap in the model."""
+    keys = {each.key for each in unused}
+    used = [
+        each for each in look.trained if each.key not in keys and (each.node is not None or each.stats.gradient > 0)
+    ]
     widths = {each.weight.shape[0] for each in used if len(each.weight.shape) > 1}
     in_use = {path for each in used for path in each.paths}
-    parts: dict[str | None, list[Trained]] = {}
+    parts: dict[str, list[Trained]] = {}
     for each in unused:
-        parts.setdefault(next((path for path in each.paths if path not in in_use), None), []).append(each)
+        parts.setdefault(next((path for path in each.paths if path not in in_use), ""), []).append(each)
+    kept = program_text.kept_for_other_paths(context) if parts else set()
     spare = []
-    for members in parts.values():
-        matrices = [each.weight for each in members if len(each.weight.shape) > 1]
-        ends_in_a_layer = matrices and context.classes.get(matrices[-1].module, "").startswith(("Linear", "Conv"))
-        if ends_in_a_layer and matrices[-1].shape[0] not in widths | {matrices[0].shape[1]}:
+    for path, members in parts.items():
+        after = look.layout.downstream(_nodes(members))
+        # A number made from it is a loss or a score, which is no use without training.
+        if any(not look.layout.nodes[node].shape and not look.has_gradient(node) for node in after - _nodes(members)):
+            continue
+        module, _, name = path.rpartition(".")
+        is_kept = not after and name in kept
+        is_left_by_its_layer = name == "bias" and f"{module}.weight".lstrip(".") in in_use
+        is_second_output = not after.isdisjoint(look.layout.graph.outputs) and _has_trained_fellows(look, members[0])
+        trunk = (look.layout.source(each) for node in after for each in look.layout.inputs[node])
+        is_a_head = (not after or any(map(look.has_gradient, trunk))) and _has_its_own_width(context, members, widths)
+        if is_kept or is_left_by_its_layer or is_second_output or is_a_head:
             spare += members
     return spare
+
+
+def _has_its_own_width(context: Context, part: list[Trained], widths: set[int]) -> bool:
+    """Its output is not as wide as its input or any used layer's."""
+    matrices = [each.weight for each in part if len(each.weight.shape) > 1]
+    if not matrices or not context.classes.get(matrices[-1].module, "").startswith(("Linear", "Conv")):
+        return False
+    return matrices[-1].shape[0] not in widths | {matrices[0].shape[1]}
+
+
+def _has_trained_fellows(look: Look, each: Trained) -> bool:
+    return each.weight.slot is not None and bool(_of_model(each.weight.slot[0], _trained(look)))
+
+
+def _part(each: Trained) -> tuple[int | None, str]:
+    """Its model, and its name without the positions in lists."""
+    return each.weight.slot and each.weight.slot[0], _INDEX.sub("", f".{each.weight.name}")
 
 
 def _trained(look: Look) -> list[Trained]:
@@ -86,34 +125,12 @@ def _dwarfs(still: Iterable[Trained], moving: Iterable[Trained]) -> bool:
     return large >= _TIMES_THE_TRAINED * small
 
 
-def _downstream(look: Look, weights: list[Trained]) -> set[int]:
-    found = _nodes(weights)
-    for node, inputs in enumerate(look.layout.inputs):
-        if not found.isdisjoint(inputs):
-            found.add(node)
-    return found
-
-
 def _makers_of_targets(look: Look, trained: list[Trained]) -> set[int]:
-    """All that goes into a loss function's second argument, where nothing that is trained does."""
+    """All that goes into what a loss compares the trained layers' result with, where nothing that is trained does."""
     layout = look.layout
+    learnt, before_layers = layout.downstream(_nodes(trained)), layout.upstream(layout.layers)
     arguments = {each for node in layout.with_op(_LOSSES_WITH_A_TARGET) for each in layout.inputs[node][1:2]}
-    found = arguments - _downstream(look, trained)
-    for node in reversed(range(len(layout.nodes))):
-        if node in found:
-            found.update(layout.inputs[node])
-    return found
-
-
-@lru_cache(maxsize=256)
-def _called_without_gradients(source: Source) -> frozenset[str]:
-    return frozenset(name for line in _lines_under_no_grad(source.lines()) for name in _METHOD_CALL.findall(line))
-
-
-def _lines_under_no_grad(lines: Sequence[str]) -> Iterator[str]:
-    block = math.inf
-    for line in filter(str.strip, lines):
-        if (indent := len(line) - len(line.lstrip())) <= block:
-            block = indent if _WITHOUT_GRADIENTS.match(line) else math.inf
-        if indent >= block:
-            yield line
+    for node in learnt.intersection(layout.with_op(_DIFFERENCES)) - before_layers:
+        if len({layout.nodes[each].shape for each in layout.inputs[node]}) == 1:
+            arguments.update(layout.inputs[node])
+    return layout.upstream(arguments - learnt)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ from probe_lsp.analysis.silent.step_sizes import LargeUpdate, LostUpdate
 from probe_lsp.analysis.silent.underflow import Underflow
 from probe_lsp.analysis.silent.vanishing import VanishingGradient
 from probe_lsp.analysis.silent.wiring import NotOptimized, NoUpdate, StaleGradient
-from probe_lsp.trace.records import Deep, Finding, Graph, Spike, Step, Weights
+from probe_lsp.trace.records import Deep, Finding, Graph, Spike, Step
 
 # How long a fault goes on accounting for others after it was last seen.
 AFTERMATH_STEPS = 16
@@ -53,8 +53,9 @@ _LASTING_DAMAGE = ("dead-layer", "saturated-layer")
 _FIELDS_OF_A_FINDING = ("what", "remedy", "severity", "phase", "module", "op", "notes", "related", "rows")
 
 
-@dataclass
+@dataclasses.dataclass
 class _Suspect:
+    rule: Rule
     sign: Sign
     since: int
     last: int
@@ -82,7 +83,6 @@ class Judge:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.rank = 0
-        self.weights: Weights | None = None
         self._spikes = LossSpike(context)
         step_kinds = (NoGradient, ExplodingGradient, LossScaleCollapse)
         look_kinds = (Broadcast, StaleGradient, NotOptimized, NoUpdate, LostUpdate, LargeUpdate, UpdatesByHand)
@@ -90,6 +90,8 @@ class Judge:
         self._step_rules: list[Rule] = [*(kind(context) for kind in step_kinds), self._spikes]
         self._rules = self._step_rules + [kind(context) for kind in (*look_kinds, *layer_kinds)]
         self._suspects: dict[tuple[Rule, str, Hashable], _Suspect] = {}
+        # By id: warnings of weights that do not train, until they do.
+        self._standing: dict[str, tuple[_Suspect, set[Hashable]]] = {}
         self._layout: Layout | None = None
         self._loss_scale = 1.0
         self._spoiled_until = -1
@@ -111,7 +113,7 @@ class Judge:
     def look(self, graph: Graph, deep: Deep) -> list[Finding]:
         if self._layout is None or self._layout.graph is not graph:
             self._layout = Layout(graph)
-        look = Look(self._layout, deep, self.weights, self._loss_scale)
+        look = Look(self._layout, deep, self._context.roster, self._loss_scale)
         if not look.trained and not any(map(look.has_gradient, reversed(range(len(graph.nodes))))):
             return []
         self._has_looked = True
@@ -155,11 +157,11 @@ class Judge:
                 known.looks += step > known.last
                 known.sign, known.last, known.is_present = sign, step, True
             else:
-                self._suspects[key] = self._suspect(sign, step)
+                self._suspects[key] = self._suspect(rule, sign, step)
 
-    def _suspect(self, sign: Sign, step: int) -> _Suspect:
+    def _suspect(self, rule: Rule, sign: Sign, step: int) -> _Suspect:
         since = step if sign.since is None else sign.since
-        suspect = _Suspect(sign, since, step, onset=since if sign.rule in _EFFECTS else math.inf)
+        suspect = _Suspect(rule, sign, since, step, onset=since if sign.rule in _EFFECTS else math.inf)
         # An oversized update is over, while the layer that it knocked out stays so: that is the line to show.
         for other in self._suspects.values() if sign.rule in _LASTING_DAMAGE else ():
             if other.sign.rule == "large-update" and not other.finding:
@@ -168,7 +170,7 @@ class Judge:
 
     def _verdicts(self, step: int | None) -> list[Finding]:
         """New findings, and earlier ones that were seen again. With no step, the run is over."""
-        findings = []
+        findings = list(self._ended_phases(step))
         suspects = sorted(self._suspects.values(), key=lambda each: each.order)
         for suspect in suspects:
             if suspect.finding:
@@ -181,7 +183,20 @@ class Judge:
                 if not suspect.is_excused and (step is None or not causes):
                     suspect.finding = self._finding(suspect)
                     findings.append(suspect.finding)
+                    if suspect.sign.waiting and suspect.sign.severity == "warning":
+                        waiting = {each.key for each in suspect.sign.waiting}
+                        self._standing[suspect.finding.id] = (suspect, waiting)
         return findings
+
+    def _ended_phases(self, step: int | None) -> Iterator[Finding]:
+        """A frozen start may outlast any patience. Once it is over, a note takes the warning's place."""
+        for warning, (suspect, waiting) in list(self._standing.items()):
+            if step is not None and not suspect.is_present and waiting <= suspect.rule.served:
+                del self._standing[warning]
+                self._suspects = {key: each for key, each in self._suspects.items() if each is not suspect}
+                what = f"{suspect.sign.what}; that was only a phase, and was over by step {step}"
+                suspect.sign = dataclasses.replace(suspect.sign, severity="info", what=what)
+                yield replace(self._finding(suspect), replaces=warning)
 
     def _is_ripe(self, suspect: _Suspect, is_over: bool) -> bool:
         sign, steps = suspect.sign, suspect.last - suspect.since + 1

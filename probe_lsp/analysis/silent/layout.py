@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from probe_lsp.analysis import operators
@@ -59,6 +59,22 @@ class Layout:
                         pending.append(user)
                     else:
                         yield user
+
+    def downstream(self, nodes: Iterable[int]) -> set[int]:
+        """These, and all that is computed from them."""
+        found = set(nodes)
+        for node in range(min(found, default=len(self.nodes)), len(self.nodes)):
+            if not found.isdisjoint(self.inputs[node]):
+                found.add(node)
+        return found
+
+    def upstream(self, nodes: Iterable[int]) -> set[int]:
+        """These, and all that they are computed from."""
+        found = set(nodes)
+        for node in range(max(found, default=0), 0, -1):
+            if node in found:
+                found.update(self.inputs[node])
+        return found
 
     @cached_property
     def halves(self) -> list[int]:

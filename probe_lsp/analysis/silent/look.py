@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from probe_lsp.analysis.silent.layout import Layout
 from probe_lsp.thresholds import Thresholds
-from probe_lsp.trace.records import Deep, Location, Related, Site, Source, Updater, Weight, Weights
+from probe_lsp.trace.records import Deep, Location, Related, Site, Source, Updater, Updates, Weight, Weights
 from probe_lsp.trace.stats import UpdateStats
 
 RECENT_STEPS = 16
@@ -22,10 +22,8 @@ class Trained(NamedTuple):
 
     weight: Weight
     stats: UpdateStats
-
-    @property
-    def key(self) -> Hashable:
-        return self.weight.name, self.weight.slot, self.weight.site
+    # The same from one look to the next, and another for its like in a model that was built again.
+    key: Hashable
 
     @property
     def node(self) -> int | None:
@@ -38,19 +36,50 @@ class Trained(NamedTuple):
         return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
     @property
+    def is_new(self) -> bool:
+        return math.isnan(self.stats.drift)
+
+    @property
     def has_moved(self) -> bool:
         return self.stats.update > 0 or self.stats.drift > 0
 
 
+class Roster:
+    """Tells weights apart over a run, and knows those that began as copies of each other."""
+
+    def __init__(self) -> None:
+        self.weights: Weights | None = None
+        self._generations: Counter[Hashable] = Counter()
+        self._twins: dict[Hashable, list[Trained]] = {}
+
+    def trained(self, weights: Weights, updates: Updates) -> list[Trained]:
+        trained = []
+        alike: dict[Hashable, list[Trained]] = {}
+        for weight, stats in zip(weights.weights, updates.rows.update_rows(), strict=False):
+            place = weight.name, weight.slot, weight.site
+            if math.isnan(stats.drift):
+                self._twins.pop((place, self._generations[place]), None)
+                self._generations[place] += 1
+            trained.append(each := Trained(weight, stats, (place, self._generations[place])))
+            if len(weight.shape) > 1 and stats.weight > 0:
+                alike.setdefault((weight.shape, stats.weight), []).append(each)
+        self._twins |= {each.key: twins for twins in alike.values() for each in twins if each.is_new}
+        return trained
+
+    def twins_of(self, each: Trained) -> list[Trained]:
+        """The matrices that had its values when it was first seen."""
+        return self._twins.get(each.key, [])
+
+
 class Look:
-    def __init__(self, layout: Layout, deep: Deep, weights: Weights | None, loss_scale: float) -> None:
+    def __init__(self, layout: Layout, deep: Deep, roster: Roster, loss_scale: float) -> None:
         self.layout, self.step, self.loss_scale = layout, deep.step, loss_scale
         self.values, self.gradients = deep.values.rows(), deep.gradients.rows()
         self.trained: list[Trained] = []
         self.updaters: list[Updater] = []
         self.passes = 0
-        if deep.updates and weights and weights.id == deep.updates.weights:
-            self.trained = list(map(Trained, weights.weights, deep.updates.rows.update_rows()))
+        if deep.updates and (weights := roster.weights) and weights.id == deep.updates.weights:
+            self.trained = roster.trained(weights, deep.updates)
             self.updaters, self.passes = weights.updaters, deep.updates.passes
         self.weight_at = {each.node: each for each in self.trained if each.node is not None}
 
@@ -82,6 +111,7 @@ class Context:
     # The class of each module, by its path.
     classes: dict[str, str] = field(default_factory=dict)
     parameter_names: dict[int, list[str]] = field(default_factory=dict)
+    roster: Roster = field(default_factory=Roster)
     first_loss: float = math.nan
     losses: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
 

@@ -36,6 +36,8 @@ class Sign:
     is_structural: bool = False
     # It happened in one step, and is only repeated while its aftermath is awaited.
     is_momentary: bool = False
+    # The weights that do not train. If they all begin to, it was only a phase.
+    waiting: Sequence[Trained] = ()
 
 
 class Rule:
@@ -46,6 +48,8 @@ class Rule:
 
     def __init__(self, context: Context) -> None:
         self.context, self.thresholds = context, context.thresholds
+        # The keys of the weights that have had what this rule waits for.
+        self.served: set[Hashable] = set()
 
     def look(self, look: Look) -> Iterable[Sign] | None:
         return None
@@ -66,10 +70,20 @@ def sign_on(rule: str, updater: Updater, what: str, remedy: str, at_step: bool =
 
 
 def names_of(weights: Sequence[Trained]) -> str:
-    first, others = weights[0].weight.name, len(weights) - 1
+    first, others = spoken(weights[0].weight.name), len(weights) - 1
     if others == 1:
-        return f"{first} and {weights[1].weight.name}"
+        return f"{first} and {spoken(weights[1].weight.name)}"
     return f"{first} and {plural(others, 'other parameter')}" if others else first
+
+
+def spoken(path: str) -> str:
+    """The layers of an outermost `Sequential` have numbers for names, which alone would read as figures."""
+    return f"layer {path}" if path[:1].isdecimal() else path
+
+
+def as_meant(weights: Sequence[Trained]) -> str:
+    it_is, it = verb(weights, "it is", "they are"), verb(weights, "it", "them")
+    return f"if {it_is} meant to stay as {it_is}, call requires_grad_(False) on {it}"
 
 
 def verb(weights: Sequence[Trained], of_one: str, of_several: str) -> str:

@@ -6,7 +6,7 @@ import math
 
 from probe_lsp.analysis.phrases import number, percent, plural
 from probe_lsp.analysis.silent.look import Context, Look
-from probe_lsp.analysis.silent.signs import Rule, Sign
+from probe_lsp.analysis.silent.signs import Rule, Sign, spoken
 from probe_lsp.thresholds import Thresholds
 from probe_lsp.trace.records import LayerAtSpike, Spike, Step
 
@@ -21,6 +21,14 @@ def is_severe(loss: float, recent_high: float, highest: float, thresholds: Thres
     return loss >= thresholds.spike_factor * recent_high and loss >= 2 * highest
 
 
+def _has_learnt_targets(look: Look) -> bool:
+    """Whether a model makes what the loss aims at, as in Q-learning, where a rare reward is a jump and no fault."""
+    layout = look.layout
+    learning = set(filter(look.has_gradient, layout.layers))
+    targets = layout.downstream(layout.layers.keys() - layout.upstream(learning))
+    return any(map(look.has_gradient, targets))
+
+
 class LossSpike(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -28,6 +36,7 @@ class LossSpike(Rule):
         self._sign: Sign | None = None
         self._last_step: Step | None = None
         self._calm: Look | None = None
+        self._is_a_shift = False
 
     def note(self, spike: Spike) -> None:
         if self._spike is None or (self._spike.step == spike.step and spike.loss > self._spike.loss):
@@ -44,7 +53,14 @@ class LossSpike(Rule):
         if not 0 <= step.number - spike.step <= STEPS_TO_WAIT:
             self._spike = self._sign = None
             return []
-        self._sign = self._sign or self._describe(spike, before, step)
+        if self._sign is None:
+            self._sign = self._describe(spike, before, step)
+            self._is_a_shift = not (spike.rows or self._first_large_layer(spike))
+        elif self._is_a_shift:
+            # With the layers as usual, a loss that stays at its new level has a new term or a new task.
+            self._is_a_shift = 2 * spike.recent_high < (step.loss or 0.0) < 2 * spike.loss
+            if self._is_a_shift and step.number == spike.step + STEPS_TO_WAIT:
+                self._sign.severity = "info"
         return [self._sign]
 
     def _describe(self, spike: Spike, before: Step | None, step: Step) -> Sign:
@@ -62,11 +78,13 @@ class LossSpike(Rule):
         if found := self._first_large_layer(spike):
             layer, ratio = found
             than = "for the other samples" if spike.rows else f"in step {self._calm.step if self._calm else 0}"
-            where = f"the output of {layer.module}" if layer.module else "the input"
+            where = f"the output of {spoken(layer.module)}" if layer.module else "the input"
             sign.notes.append(f"it starts with {where}, which is {number(ratio)} times as large as {than}")
             sign.module, sign.related = layer.module or None, self.context.related(layer.site, "the spike starts here")
         elif spike.layers:
             sign.notes.append("every layer's output is of its usual size, so look at the targets")
+        if not found and self._calm and _has_learnt_targets(self._calm):
+            sign.severity = "info"
         sign.notes += filter(None, [self._steepest_modules(before or step, step), spike.obstacle])
         return sign
 
@@ -96,5 +114,5 @@ class LossSpike(Rule):
         if not 0 < total < math.inf:
             return None
         steepest = sorted(rises, key=lambda module: -rises[module])[:MOST_LAYERS_NAMED]
-        shares = [f"{module} ({percent(rises[module] / total)})" for module in steepest if rises[module] > total / 100]
+        shares = [f"{spoken(each)} ({percent(rises[each] / total)})" for each in steepest if rises[each] > total / 100]
         return f"the gradient rose most in {', '.join(shares)}" if shares else None

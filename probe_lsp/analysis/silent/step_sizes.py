@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from probe_lsp.analysis.phrases import number, percent
 from probe_lsp.analysis.silent.look import Context, Look, Trained
-from probe_lsp.analysis.silent.signs import Rule, Sign, names_of, sign_on
+from probe_lsp.analysis.silent.signs import Rule, Sign, names_of, sign_on, spoken
 from probe_lsp.trace.records import Updater
 
 # The gap between 1 and the next number.
@@ -69,7 +69,7 @@ class LostUpdate(Rule):
         return is_losing and not (must_never_have_kept and each.key in self._has_kept)
 
     def _sign(self, updater: Updater, losing: list[Trained], own: list[Trained]) -> Sign:
-        weight, stats = losing[0]
+        weight, stats = losing[0].weight, losing[0].stats
         size = stats.weight / math.sqrt(math.prod(weight.shape))
         gap = _SPACING.get(weight.dtype, math.nan) * 2.0 ** math.floor(math.log2(size)) if 0 < size < math.inf else 0.0
         what = (
@@ -82,7 +82,7 @@ class LostUpdate(Rule):
             remedy = "raise the learning rate, and check what scales or clips the gradients"
         sign = sign_on("lost-update", updater, what, remedy)
         sign.module, sign.looks = weight.module or None, LOOKS_FOR_A_LOSS
-        sign.related = self.context.related(weight.site, f"{weight.name} is made here")
+        sign.related = self.context.related(weight.site, f"{spoken(weight.name)} is made here")
         if len(losing) < len(own):
             sign.notes = [f"of all its updates, {percent(_share_lost(own))} are lost"]
         # Another optimizer may be saving the remainders up.

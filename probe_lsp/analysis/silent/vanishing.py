@@ -10,7 +10,7 @@ from probe_lsp.analysis import operators
 from probe_lsp.analysis.phrases import number, plural
 from probe_lsp.analysis.silent.gains import backward_gains, first_to_account_for
 from probe_lsp.analysis.silent.look import Look
-from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at
+from probe_lsp.analysis.silent.signs import Rule, Sign, sign_at, spoken
 
 # Adam often pulls a network out of it in the first few steps.
 LOOKS = 12
@@ -41,14 +41,14 @@ class VanishingGradient(Rule):
         is_in_one_call = is_scaled_down or layout.ops[culprit] in operators.RECURRENT
         if not is_in_one_call and sum(falls[:-2]) < _SHARE_OF_THE_OTHER_LAYERS * sum(falls):
             return
-        first = layout.nodes[layers[0]]
+        first = spoken(layout.nodes[layers[0]].module) or "the first layer"
         sign = sign_at(
             "vanishing-gradient",
             look,
             culprit,
             f"the gradient shrinks {number(reaching[-1] / reaching[0])} times on its way back through "
             f"{plural(layers.index(last), 'layer')}, most of all in {layout.ops[culprit]} here, "
-            f"and reaches {first.module or 'the first layer'} with a norm of {number(reaching[0] / look.loss_scale)}",
+            f"and reaches {first} with a norm of {number(reaching[0] / look.loss_scale)}",
             "add residual connections or normalisation, or use an activation and initialisation that keep the scale",
             LOOKS,
         )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from probe_lsp.analysis.phrases import number, plural
+from probe_lsp.analysis.silent import program_text
 from probe_lsp.analysis.silent.intent import left_out_on_purpose
 from probe_lsp.analysis.silent.look import Context, Look, Trained
-from probe_lsp.analysis.silent.signs import Rule, Sign, names_of, sign_on, verb
+from probe_lsp.analysis.silent.signs import Rule, Sign, as_meant, names_of, sign_on, spoken, verb
 from probe_lsp.trace.records import Updater
 
 LEAST_STALE_STEPS = 3
@@ -48,22 +49,23 @@ class NotOptimized(Rule):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._moved: set[Hashable] = set()
         self._frozen: set[Hashable] = set()
         self._left_out: dict[Hashable, Trained] = {}
 
     def look(self, look: Look) -> list[Sign] | None:
         if not look.trained:
             return None
-        self._moved.update(each.key for each in look.trained if each.has_moved)
-        outside = (each for each in look.trained if each.weight.updater is None and each.key not in self._moved)
+        self.served.update(each.key for each in look.trained if each.has_moved)
+        outside = (each for each in look.trained if each.weight.updater is None and each.key not in self.served)
         self._left_out = {each.key: each for each in outside if each.stats.gradient > 0 or each.key in self._left_out}
         updaters = [each for each in look.updaters if each.stepped is not None]
         if not updaters:
             return []
         left_out = list(self._left_out.values())
         if not any(map(is_orphan, look.trained)):
-            self._frozen.update(each.key for each in left_out_on_purpose(look, left_out))
+            self._frozen.update(each.key for each in left_out_on_purpose(look, self.context, left_out))
+            if left_out and program_text.adds_parameter_groups(self.context):
+                self._frozen.update(each.key for each in left_out if each.weight.slot)
         if forgotten := [each for each in left_out if not (each.key in self._frozen or look.is_set_aside(each.weight))]:
             return [self._sign(look, forgotten, updaters[0])]
         signs = [self._sign(look, left_out, updaters[0])] if left_out else []
@@ -75,10 +77,10 @@ class NotOptimized(Rule):
         first = weights[0]
         what = f"{names_of(weights)} {verb(weights, 'gets', 'get')} gradients, but no optimizer holds "
         what += verb(weights, "it", "them")
-        remedy = "pass them to the optimizer, or call requires_grad_(False) if they are meant to stay as they are"
+        remedy = f"pass {verb(weights, 'it', 'them')} to the optimizer; {as_meant(weights)}"
         sign = sign_on("not-optimized", updater, what, remedy)
         sign.module, sign.patient, sign.is_structural, sign.key = first.weight.module or None, True, True, None
-        made = first.weight.site
+        sign.waiting, made = weights, first.weight.site
         if made is None and first.node is not None:
             made = look.layout.nodes[first.node].site
         orphans = [each for each in look.trained if is_orphan(each)]
@@ -94,7 +96,7 @@ class NotOptimized(Rule):
         if is_layers_fault and made is not None:
             sign.site, sign.related = made, self.context.related(sign.site, "the optimizer is built here")
         else:
-            sign.related = self.context.related(made, f"{first.weight.name} is made here")
+            sign.related = self.context.related(made, f"{spoken(first.weight.name)} is made here")
         return sign
 
 
@@ -107,13 +109,12 @@ def is_orphan(each: Trained) -> bool:
 class NoUpdate(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._moved: set[Hashable] = set()
         self._peak_rates: dict[Hashable, float] = {}
 
     def look(self, look: Look) -> list[Sign] | None:
         if not look.trained:
             return None
-        self._moved.update(each.key for each in look.trained if each.has_moved and each.stats.applied != 0)
+        self.served.update(each.key for each in look.trained if each.has_moved and each.stats.applied != 0)
         signs = []
         for index, updater in enumerate(look.updaters):
             own = [each for each in look.trained if each.weight.updater == index and each.stats.gradient > 0]
@@ -131,11 +132,17 @@ class NoUpdate(Rule):
             what = f"{updater.name}'s learning rate fell from {number(peak)} to {number(rate)}, and stays there"
             remedy = "check the schedule's length, and whether its step() belongs to the epoch and not the batch"
             return sign_on("no-update", updater, what, remedy)
-        still = [each for each in own if each.key not in self._moved]
-        if updater.stepped is None and len(still) == len(own):
+        still = [each for each in own if each.key not in self.served]
+        if updater.stepped is None and len(stalled := still) == len(own):
             what = f"{names_of(own)} {verb(own, 'gets', 'get')} gradients, but {updater.name}.step() is never called"
             sign = sign_on("no-update", updater, what, "call its step() after the backward pass")
+            steps = [each.stepped for each in look.updaters if each.stepped is not None]
+            if steps and program_text.has_a_later_step(self.context, steps):
+                sign.severity = "info"
         elif stalled := [each for each in still if each.stats.applied == 0]:
+            # One pass may have been another optimizer's, and this one's own may have left it nothing.
+            if look.passes > 1 and len(stalled) < len(own):
+                return None
             what = f"the gradient of {names_of(stalled)} is cleared between the backward pass and {updater.name}.step()"
             sign = sign_on("no-update", updater, what, "call zero_grad() before backward() or after step()", True)
         elif stalled := [each for each in still if each.stats.rate == 0]:
@@ -146,5 +153,5 @@ class NoUpdate(Rule):
         # Either is also a way to freeze a part of a model.
         if updater.stepped is not None and len(stalled) < len(own):
             sign.severity = "info"
-        sign.is_structural = True
+        sign.is_structural, sign.waiting = True, stalled
         return sign
