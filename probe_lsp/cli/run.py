@@ -27,6 +27,7 @@ from probe_lsp.trace.marks import Launcher, write_mark
 
 BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
 SECONDS_FOR_THE_DISK = 0.5
+LONGEST_FIRST_LINE = 256
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -164,11 +165,27 @@ def _command(program: list[str]) -> list[str]:
             return [sys.executable, *program]
         case ["--", command, *rest] if shutil.which(command):
             return [command, *rest]
-        case ["--", script, *rest] if script.endswith(".py") and os.path.exists(script):
-            return [sys.executable, script, *rest]
+        case ["--", script, *rest] if os.path.isfile(script):
+            return [*_start_of(script), *rest]
         case ["--", command, *_]:
             raise OptionError(f"there is no command {command!r} on PATH")
+        case [script, *rest] if os.path.isfile(script):
+            return [*_start_of(script), *rest]
+        case [word, *_] if shutil.which(word) and not os.path.exists(os.path.join(word, "__main__.py")):
+            return program
         case [script, *_] if not os.path.exists(script):
-            hint = f": to run it as a command, write `probe run -- {script} ...`" if shutil.which(script) else ""
-            raise OptionError(f"there is no script {script!r}{hint}")
+            raise OptionError(f"there is no script {script!r}")
     return [sys.executable, *program]
+
+
+def _start_of(script: str) -> list[str]:
+    """The words that run this file: Python, unless its name or its first line says otherwise."""
+    if script.endswith(".ipynb"):
+        raise OptionError(f"{script} is a notebook: put `import probe_lsp; probe_lsp.start()` in its first cell")
+    with open(script, "rb") as file:
+        first_line = b"" if script.endswith(".py") else file.readline(LONGEST_FIRST_LINE)
+    if first_line.startswith(b"#!") and b"python" not in first_line:
+        return [*os.fsdecode(first_line[2:].strip()).split(maxsplit=1), script]
+    if first_line.startswith(b"\x7fELF"):
+        return [os.path.abspath(script)]
+    return ["bash" if script.endswith(".sh") else sys.executable, script]

@@ -125,6 +125,22 @@ def test_a_signal_ends_it_as_usual_and_the_printed_finding_is_stored(number, scr
     assert (result["run"]["ended"], result["findings"][0]["step"]) == (number == signal.SIGINT, 3)
 
 
+@pytest.mark.parametrize(
+    ("words", "first_line"),
+    [(["sh", "job"], ""), (["job.sh"], ""), (["job"], "#!/usr/bin/env sh"), (["--", "job.sh"], "#!/bin/sh -e")],
+)
+def test_a_command_or_a_shell_script_needs_no_dashes(words, first_line, shell, tmp_path):
+    (tmp_path / words[-1]).write_text(f'{first_line}\necho "$1" "${{PROBE_RUN:+watched}}"')
+    assert shell("probe", "run", *words, "two words").stdout == "two words watched\n"
+
+
+def test_python_by_its_path_runs_and_a_notebook_is_refused(shell, tmp_path):
+    assert shell("probe", "run", sys.executable, "-c", "print(1)").stdout == "1\n"
+    (tmp_path / "train.ipynb").write_text("{}")
+    result = shell("probe", "run", "train.ipynb")
+    assert (result.returncode, "probe_lsp.start()` in its first cell" in result.stderr) == (1, True)
+
+
 def test_the_users_own_sitecustomize_still_runs(shell, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("print('customised')")
@@ -165,7 +181,6 @@ def test_a_crash_over_nan_gets_its_line(check, scripts, shell):
     [
         (["run"], "nothing to run"),
         (["run", "absent.py"], "there is no script 'absent.py'"),
-        (["run", "sh", "x"], "write `probe run -- sh ...`"),
         (["run", "--", "no-such-command"], "no command 'no-such-command' on PATH"),
         (["run", "--max-size", "lots", "x.py"], "'lots' is not a size"),
         (["run", "--deep", "often", "x.py"], "invalid choice: 'often'"),
