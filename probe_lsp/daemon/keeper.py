@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import os
 import stat
 import time
@@ -13,8 +14,9 @@ from pathlib import Path
 
 from probe_lsp.analysis.run import FINISHED, Run
 from probe_lsp.daemon import retention
+from probe_lsp.daemon.drafts import remove_abandoned_drafts
 from probe_lsp.daemon.indexes import merged, rebuild_index
-from probe_lsp.errors import TraceError
+from probe_lsp.errors import ProbeError, TraceError
 from probe_lsp.trace import layout
 from probe_lsp.trace.marks import Merged, read_mark, write_mark
 
@@ -23,6 +25,9 @@ FINISHED_FILES_A_SECOND = 2
 TURNS_OF_HEADROOM = 3
 FILL_AFTER_MAKING_ROOM = 0.9
 LONGEST_TURN_SECONDS = 1.0
+# On a disk that is full or read-only, and may come back.
+UNWRITABLE = "unwritable"
+_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclasses.dataclass
@@ -88,7 +93,9 @@ class Keeper:
         # The newest has every turn, since it is the likeliest to change.
         for _, path in {min(finished), finished[-1]} if finished else ():
             kept = self._kept[path]
-            if kept.weigh(path):
+            if _is_own_folder(path):
+                remove_abandoned_drafts(path)
+            if kept.weigh(path) or kept.state == UNWRITABLE:
                 self._kept[path] = _Kept()
             # A process that might still have appended may be gone for sure by now.
             kept.spent_measures.clear()
@@ -152,10 +159,18 @@ class Keeper:
         try:
             yield
         except (OSError, TraceError) as error:
-            kept.run, kept.state = None, "unreadable"
+            is_refused = isinstance(error, OSError) and error.errno in _REFUSALS
+            kept.run, kept.state = None, UNWRITABLE if is_refused else "unreadable"
             kept.weigh(path)
             if path.exists():
-                self._complain(f"run {path.name}: {error}")
+                self._complain(f"run {path.name}: {problem_of(error)}")
+
+
+def problem_of(error: Exception) -> str:
+    """A refusal is told without the name of its draft, which is new each time."""
+    if isinstance(error, OSError) and error.errno in _REFUSALS:
+        return f"cannot write ({error.strerror})"
+    return str(error) if isinstance(error, ProbeError | OSError) else repr(error)
 
 
 def _is_own_folder(path: Path, anyones: bool = False) -> bool:

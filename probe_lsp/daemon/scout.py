@@ -14,11 +14,13 @@ import psutil
 from probe_lsp.daemon import attaching, processes
 from probe_lsp.daemon.injector import ENDED
 from probe_lsp.daemon.status import dump_directory_of
-from probe_lsp.trace.mailbox import Letter
+from probe_lsp.options import Options
+from probe_lsp.trace.mailbox import Letter, Reply
 
 # A process is looked at ever more rarely as it ages, since most import torch early or never.
 LOOKS_IN_A_LIFETIME = 16
 LONGEST_PAUSE_SECONDS = 10.0
+SECONDS_TO_OPEN_A_LETTER = 3.0
 
 
 class Scout:
@@ -69,10 +71,16 @@ class Scout:
 
     def _hook(self, worker: psutil.Process) -> None:
         """Once: a process that the user has detached stays so."""
-        if not processes.mail_of(worker, Letter) and not processes.is_watched(worker):
+        letter, reply = processes.mail_of(worker, Letter), processes.mail_of(worker, Reply)
+        is_unopened = letter and letter.wish == "attach" and not reply and worker not in self._asked
+        # Its sender may still be waking the process, or may have been killed before it could.
+        if letter and is_unopened and time.time() < letter.sent / 1e9 + SECONDS_TO_OPEN_A_LETTER:
+            return
+        if (is_unopened or not letter) and not processes.is_watched(worker):
             attaching.clear_old_mail()
             try:
                 options = attaching.options_for(worker, str(dump_directory_of(self._project)), self._project)
+                options = Options.from_json(letter.options) if letter else options
                 self._asked[worker] = attaching.ask_to_attach(worker, options)
             except attaching.Refusal as refusal:
                 if str(refusal) != ENDED:

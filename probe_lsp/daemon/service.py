@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from probe_lsp.daemon.keeper import Keeper
+from probe_lsp.daemon.keeper import Keeper, problem_of
 from probe_lsp.daemon.scout import Scout
 from probe_lsp.daemon.status import Status, dump_directory_of, write_status
 from probe_lsp.errors import ProbeError
@@ -61,7 +61,7 @@ class Service:
         try:
             work()
         except Exception as error:
-            self._complain(str(error) if isinstance(error, ProbeError | OSError) else repr(error))
+            self._complain(problem_of(error))
 
     def _complain(self, problem: str) -> None:
         if problem not in self._problems:

@@ -1,6 +1,8 @@
 """Indexes, dead runs, the limit on a dump directory, and who may get into a run."""
 
+import math
 import os
+import resource
 import shutil
 import socket
 import time
@@ -150,3 +152,29 @@ def test_a_run_is_private_unless_the_project_shares(share, mode, tmp_path, monke
     (tmp_path / "pyproject.toml").write_text(f"[tool.probe]\nshare = {share}")
     with probe_lsp.watch() as run:
         assert os.stat(run).st_mode & 0o777 == mode
+
+
+def test_a_killed_writers_drafts_are_cleared_away(dumps, write_run, tend):
+    run = write_run(dumps, fault_at=5)
+    [process] = layout.processes(run.path)
+    old, fresh, foreign = process / "000000.0123abcd.tmp", run.path / "merged.0123abcd.tmp", process / "notes.tmp"
+    for path in (old, fresh, foreign):
+        path.touch()
+        os.utime(path, None if path == fresh else (0, 0))
+    tend()
+    assert [path.exists() for path in (old, fresh, foreign)] == [False, True, True]
+
+
+def test_a_run_is_indexed_once_a_full_disk_has_room_again(dumps, write_run, tend, monkeypatch):
+    monkeypatch.setattr(keeping, "FINISHED_FILES_A_SECOND", math.inf)
+    run = write_run(dumps, ending="died")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        tend()
+        problems = set(tend())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    tend()
+    assert problems == {f"run {run.path.name}: cannot write (File too large)"}
+    assert read_mark(run.path, Merged).state == "died"
