@@ -25,6 +25,7 @@ SECONDS_OF_GRACE = 0.25
 SECONDS_FOR_A_WORD = 1.0
 SECONDS_FOR_THE_LAST_RANK = 5.0
 MOST_TRIES_FOR_THE_RUN = 50
+MOST_TRIES_TO_TIDY = 10
 T = TypeVar("T")
 
 # The store outlives a session, so what an earlier one in this process agreed on must not be taken again.
@@ -38,7 +39,8 @@ def is_distributed() -> bool:
 
 class Job:
     def __init__(self, options: Options) -> None:
-        self.run = Path(options.run)
+        self.run = self._own_run = Path(options.run)
+        self._tries_to_tidy = 0
         # Where the ranks leave word for each other; None for a process that is on its own.
         self.folder: Path | None = None
         # `probe run` has told nobody the run's name, as `start` has.
@@ -60,11 +62,18 @@ class Job:
         name, _, token = (agreed or "").partition(" ")
         if not (name == self.run.name or layout.is_run_name(name)) or not re.fullmatch("[0-9a-f]{8}", token):
             return
-        own, shared = self.run, self.run.with_name(name)
-        if shared != own and not has_written:
-            self.run = shared
-            within(SECONDS_OF_GRACE, lambda: self._give_up(own))
+        shared = self.run.with_name(name)
+        if shared != self.run and not has_written:
+            self.run, self._tries_to_tidy = shared, MOST_TRIES_TO_TIDY
         self.folder = shared / f"job-{token}"
+
+    def tidy(self) -> None:
+        """Remove the run that this rank would have had. On a disk that was stalled, that may only now be made."""
+        if self._tries_to_tidy:
+            self._tries_to_tidy -= 1
+            with suppress(OSError):
+                self._give_up(self._own_run)
+                self._tries_to_tidy = 0
 
     def _give_up(self, run: Path) -> None:
         # Through a descriptor, since another rank of this host may be putting the link in its place.

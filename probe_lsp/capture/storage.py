@@ -6,6 +6,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import cache
 from typing import TypeVar
 
 from probe_lsp.capture.disk import Disk
@@ -14,7 +15,8 @@ from probe_lsp.errors import TraceError
 from probe_lsp.options import Options
 from probe_lsp.trace import layout
 from probe_lsp.trace.backlog import Backlog
-from probe_lsp.trace.records import End, Finding, Header, Record
+from probe_lsp.trace.masking import Mask
+from probe_lsp.trace.records import Deep, End, Finding, Header, Record, Repeat, Step
 from probe_lsp.trace.writer import TraceWriter
 
 OPEN_SEGMENTS_IN_THE_TOTAL = 4
@@ -43,7 +45,7 @@ class Storage:
     def store(self, records: list[Record]) -> None:
         """What cannot be written now is tried again with the next call."""
         try:
-            self._backlog.add(records)
+            self._backlog.add(_without_secrets(records))
             self._catch_up(is_urgent=any(isinstance(record, Finding | End) for record in records))
         except Exception as error:
             self._complain(error)
@@ -58,6 +60,8 @@ class Storage:
 
     def store_tensors(self, name: str, serialise: Callable[[], bytes]) -> str | None:
         """Return where they are in the run."""
+        # That finds out whether the trace is still there.
+        self.store([])
         if self._job.is_cut_off:
             return None
         with suppress(Exception):
@@ -100,6 +104,7 @@ class Storage:
 
     def _write(self) -> None:
         self._opened().append(_taken_from(self._outgoing))
+        self._job.tidy()
 
     def _finish(self) -> None:
         with closing(self._opened()):
@@ -118,6 +123,9 @@ class Storage:
         while self._tasks:
             try:
                 self._disk.do(self._do_next_task, self._tasks[0][1])
+            except FileNotFoundError:
+                # The next records will show the deletion.
+                continue
             except Exception as error:
                 self._complain(error)
                 if isinstance(error, TimeoutError):
@@ -143,6 +151,11 @@ def reason_of(error: BaseException) -> str:
     if isinstance(error, TraceError):
         return reason_of(error.__cause__) if error.__cause__ else str(error)
     return getattr(error, "strerror", None) or repr(error)
+
+
+def _without_secrets(records: list[Record]) -> list[Record]:
+    mask = cache(Mask)
+    return [each if isinstance(each, Step | Deep | Repeat) else mask().over(each) for each in records]
 
 
 def _taken_from(records: deque[Record]) -> Iterator[Record]:

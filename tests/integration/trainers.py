@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
 
+import pytest
 from ranks import wait_until
 
 from probe_lsp.analysis.run import Run
@@ -32,11 +34,11 @@ for step in range({steps}):
     while step in {gates} and not os.path.exists(f"go-{{step}}"):
         time.sleep(0.01)
     x = torch.randn(16, 8)
-    output = model(x)
-    if step in {bad} and rank == size - 1:
-        output = FAULTS[{bad}.index(step)](output)
     optimizer.zero_grad()
-    (output - x[:, :1]).square().mean().backward()
+    if step in {bad} and rank == size - 1:
+        FAULTS[{bad}.index(step)](x)
+    else:
+        (model(x) - x[:, :1]).square().mean().backward()
     if step in {bad}:
         optimizer.zero_grad(set_to_none=False)
     optimizer.step()
@@ -63,6 +65,12 @@ if SIZE > 1:
     torch.distributed.init_process_group("gloo", f"file://{FOLDER}/store", rank=RANK, world_size=SIZE)
 runpy.run_path("train.py", run_name="__main__")
 """
+LOOPBACK = """
+import fcntl, os, socket, struct, sys
+SET_FLAGS, UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sh22x", b"lo", UP))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 # `ranks` has told it what to import.
 _SERVER = multiprocessing.get_context("forkserver")
 
@@ -73,7 +81,7 @@ class Trainers:
     def __init__(self, folder, steps, bad=(), gates=()):
         self.folder, self.processes = folder, []
         folder.mkdir(exist_ok=True)
-        faults = "    lambda x: (-1 - x.abs()).log(),\n" * MOST_FAULTS
+        faults = "    lambda x: (-1 - model(x).abs()).log().square().mean().backward(),\n" * MOST_FAULTS
         (folder / "train.py").write_text(SCRIPT.format(faults=faults, steps=steps, bad=[*bad], gates=[*gates]))
         (folder / "launch.py").write_text(LAUNCH)
         ends, self._pipes = zip(*(_SERVER.Pipe(duplex=False) for _ in range(2)), strict=True)
@@ -120,6 +128,10 @@ class Trainers:
         return self._texts[1].decode(errors="replace")
 
     @property
+    def is_running(self):
+        return any(reader.is_alive() for reader in self._readers)
+
+    @property
     def states(self):
         return sorted(re.findall(rb"state .*", self._texts[0]))
 
@@ -137,7 +149,7 @@ class Trainers:
         return [float(each) for each in re.findall(rb"step %d (.*)\n" % rank, self._texts[0])]
 
     def reach(self, steps):
-        wait_until(lambda: len(self.times()) >= steps or not self._readers[0].is_alive())
+        wait_until(lambda: len(self.times()) >= steps or not self.is_running)
         assert len(self.times()) >= steps, self.stderr
 
     def open_gate(self, step):
@@ -145,10 +157,17 @@ class Trainers:
 
     def wait(self):
         """For every process of the job, even an orphan. Return the exit statuses."""
-        wait_until(lambda: not any(reader.is_alive() for reader in self._readers), 120)
+        wait_until(lambda: not self.is_running, 120)
         for process in self.processes:
             process.wait(60) if isinstance(process, subprocess.Popen) else process.join(60)
         return [each.returncode if isinstance(each, subprocess.Popen) else each.exitcode for each in self.processes]
+
+
+def in_a_network_of_its_own():
+    """The words to put before torchrun, whose store listens on every interface."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
+        pytest.skip("no private network namespace can be had here")
+    return ["unshare", "-n", sys.executable, "-c", LOOPBACK]
 
 
 def stored_lines(run):

@@ -15,6 +15,7 @@ from probe_lsp.numerics.flat import dtype_name
 from probe_lsp.numerics.torch_internals import version_of
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import LARGEST_RECORD, PREAMBLE, frame
+from probe_lsp.trace.masking import Mask
 from probe_lsp.trace.recorded import LEFT_OUT, RECORDED, Outline, Recorded, RecordedCall, Row, tensor_file
 from probe_lsp.trace.records import Gap
 from probe_lsp.trace.writer import TraceWriter
@@ -35,6 +36,7 @@ class Shelf:
         self._limit = f"half of the size limit of {max_size / 1e6:g}MB"
         self._used = 0
         self._outline = Outline(-1, [], [])
+        self._mask = Mask()
         self._file = 0
         self._gathered: dict[str, Tensor] = {}
         self._gathered_bytes = self._gatherer = 0
@@ -83,7 +85,9 @@ class Shelf:
         """`recorded` gets its outline's id here."""
         is_new = (calls, rows) != (self._outline.calls, self._outline.rows)
         outline = Outline(self._outline.id + is_new, calls, rows)
-        content = (frame(outline) if is_new else b"") + frame(replace(recorded, outline=outline.id))
+        mask = self._mask = Mask() if is_new else self._mask
+        content = frame(mask.over(outline)) if is_new else b""
+        content += frame(mask.over(replace(recorded, outline=outline.id)))
         if len(content) > LARGEST_RECORD:
             self._complain(f"a step's plain values to record, which pass {LARGEST_RECORD >> 20} MiB: save less text")
             return
