@@ -28,6 +28,7 @@ KEYS = {
     "plots": ["4", *[LEFT] * 6, *"++", RIGHT, RIGHT, *"--ll", *"s" * 7],
     "heat map": ["5", *[DOWN, DOWN, "\r", LEFT] * 3, *"+-", *"s" * 7],
 }
+WORDS_OF_VIEWS = {"1": "started", "2": "help:"}
 # A screen is whole when nothing more has come for so long.
 SECONDS_OF_QUIET = 0.12
 
@@ -53,14 +54,26 @@ class Terminal:
             seen = seen[-100:] + os.read(self._screen, 1 << 20)
         return 1000 * (time.perf_counter() - self.began)
 
+    def send(self, key):
+        os.write(self._screen, key.encode())
+
     def press(self, key):
         """Return the milliseconds until the last byte of the answer, or None if the key changed nothing."""
         began, last = time.perf_counter(), None
-        os.write(self._screen, key.encode())
+        self.send(key)
         while select.select([self._screen], [], [], SECONDS_OF_QUIET if last else 1)[0]:
             os.read(self._screen, 1 << 20)
             last = time.perf_counter()
         return last and 1000 * (last - began)
+
+    def switch(self, view):
+        """As `press`, up to some words of the view: while there is work in the background, frames keep coming."""
+        while select.select([self._screen], [], [], SECONDS_OF_QUIET)[0]:
+            os.read(self._screen, 1 << 20)
+        began = time.perf_counter()
+        self.send(view)
+        self.wait_for(WORDS_OF_VIEWS[view])
+        return 1000 * (time.perf_counter() - began)
 
     def close(self):
         """Return the most memory that it took, in MB, and whether it imported torch."""
@@ -93,7 +106,7 @@ def measure(project):
     for _ in range(3):
         terminal = Terminal(project)
         painted.append(terminal.wait_for("help:"))
-        early += filter(None, map(terminal.press, "121212"))
+        early += map(terminal.switch, "121212")
         terminal.close()
     show("first paint", painted, 1000)
     show("keys while it reads", early, 50)
@@ -113,7 +126,8 @@ def measure(project):
     print(f"  {'most memory':24} {memory:13.0f} MB   limit 200; torch {'imported' if has_torch else 'not imported'}")
     terminal = Terminal(project, reference, run)
     terminal.wait_for("Comparing")
-    show("keys while it compares", list(filter(None, map(terminal.press, "272727"))), 50)
+    show("keys while it compares", list(map(terminal.switch, "121212")), 50)
+    terminal.send("7")
     print(f"  {'compared after':24} {terminal.wait_for('The runs agree'):13.0f} ms")
     terminal.press("")
     show("keys: compare", list(filter(None, map(terminal.press, [*[DOWN, PAGE_DOWN] * 4, END, HOME, *"lla"]))), 50)

@@ -10,14 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from probe_lsp.analysis import perturbed
 from probe_lsp.analysis.deep_flow import CHANGED, DATA, OPAQUE, PARAMETER
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.analysis.streams import cursor_of
-from probe_lsp.trace.packed_graph import WITH_PACKED_GRAPHS, PackedGraph
+from probe_lsp.trace.packed_graph import DAMAGE, WITH_PACKED_GRAPHS, PackedGraph
 from probe_lsp.trace.reader import Slices
 from probe_lsp.trace.records import (
     Deep,
@@ -137,7 +136,7 @@ class History:
         if isinstance(record, PackedGraph) and not (self._layout and self._layout.graph.id == record.id):
             try:
                 record = yield from record.unpacked()
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except DAMAGE:
                 self.damage.append(f"a damaged graph in {self.process.name} was passed over")
                 return
         self._add(record)

@@ -43,6 +43,8 @@ def main(args: Namespace) -> int:
 
     # A full collection that walked the imported modules would hold up a key press.
     gc.freeze()
+    # So would the many that a large graph's objects set off.
+    gc.set_threshold(20_000, 5, 50)
     gc.enable()
     browser = Browser(place, other)
     browser.run()

@@ -13,14 +13,20 @@ from probe_lsp.trace.limits import Many
 from probe_lsp.trace.records import Graph, GraphNode, Record
 
 NODES_IN_A_SLICE = 2000
+# What either way of unpacking raises for nodes that are damaged.
+DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_decode_nodes = Decoder(Many[GraphNode]).decode
 _split, _decode_node = Decoder(Many[msgspec.Raw]).decode, Decoder(GraphNode).decode
 
 
 class PackedGraph(Graph, frozen=True, tag="graph"):
     nodes: msgspec.Raw  # type: ignore[assignment]
 
+    def whole(self) -> Graph:
+        return Graph(self.id, _decode_nodes(self.nodes), self.calls, self.outputs)
+
     def unpacked(self) -> Generator[None, None, Graph]:
-        """It pauses after each slice. Raises msgspec.DecodeError or UnicodeDecodeError."""
+        """It pauses after each slice."""
         packed, nodes = _split(self.nodes), []
         # Names and shapes of its own would be more than half of a node's memory.
         one = dict[Any, Any]().setdefault

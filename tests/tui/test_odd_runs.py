@@ -1,11 +1,13 @@
+import asyncio
 import re
 import struct
 
 import pytest
-from browsing import browse, stack
+from browsing import Screen, browse, stack
 
 from probe_lsp.cli.main import main
 from probe_lsp.trace import layout
+from probe_tui.app import Browser
 from probe_tui.editor import editor_command
 
 
@@ -111,3 +113,25 @@ def test_the_command_refuses_what_it_cannot_show(scripts, capsys):
     for arguments, cause in (([run + "x"], "does not exist"), ([run, run], "both mean"), ([run], "needs a terminal")):
         assert main(["view", *arguments]) == 1
         assert cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_without_an_index_claims_nothing_until_it_is_read(scripts, monkeypatch):
+    run = scripts.watched(stack(steps=4, fault=2), deep="auto")
+    [index] = run.directory.glob("rank*/index.msgpack")
+    index.unlink()
+    monkeypatch.setattr("probe_lsp.analysis.browsing.opened.SECONDS_TO_OPEN", 0)
+    monkeypatch.setattr("probe_tui.follower.SECONDS_IN_A_SLICE", 0)
+
+    async def drive():
+        async with Browser(run.directory).run_test() as pilot:
+            screen = Screen(pilot)
+            for view in "1234567":
+                await screen.press(view, *"asme]", "right", "enter", "plus")
+                await screen.click("which has no index")
+                assert "which has no index" in screen.text and "findings" not in screen.text
+            monkeypatch.setattr("probe_tui.follower.SECONDS_IN_A_SLICE", 1)
+            await screen.until("1 error")
+
+    asyncio.run(drive())
+    assert index.exists()

@@ -95,8 +95,8 @@ class Browser(App[None]):
         self.call_after_refresh(self.run_worker, partial(self.follower.follow, lambda: self.call_later(self.update)))
 
     async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Key | events.MouseDown):
-            self.follower.make_way()
+        if isinstance(event, events.Key | events.MouseDown) and self.follower.focus:
+            self.follower.focus.make_way()
         await super().on_event(event)
 
     def on_resize(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from probe_lsp.analysis.browsing.branches import Branch
@@ -12,6 +13,7 @@ from probe_tui.lines import SIGNS
 from probe_tui.plot import Axis
 
 FEWEST_STEPS_IN_SIGHT = 8
+SECONDS_FOR_A_KEY = 0.06
 
 
 class Focus:
@@ -23,6 +25,15 @@ class Focus:
         self.steps_in_sight: int | None = None
         # A finding whose call the tree is to show, as soon as its step has been read.
         self.sought: Finding | None = None
+        self._busy_until = 0.0
+
+    def make_way(self) -> None:
+        """Leave the next moments to the user's key."""
+        self._busy_until = time.monotonic() + SECONDS_FOR_A_KEY
+
+    def seconds_to_wait(self) -> float:
+        """For any work in the background."""
+        return max(0.0, self._busy_until - time.monotonic())
 
     def moment(self) -> Moment:
         return self.opened.course.moment(self.step)

@@ -12,10 +12,9 @@ from probe_lsp.analysis.browsing.opened import Opened
 from probe_lsp.analysis.streams import find_run, runs_at
 from probe_lsp.errors import ProbeError
 from probe_lsp.trace import layout
-from probe_tui.focus import Focus
+from probe_tui.focus import SECONDS_FOR_A_KEY, Focus
 
 SECONDS_IN_A_SLICE = 0.008
-SECONDS_FOR_A_KEY = 0.06
 SECONDS_BETWEEN_UPDATES = 0.4
 SECONDS_BETWEEN_RESCANS = 2.0
 
@@ -29,7 +28,6 @@ class Follower:
         # Why the run cannot be read.
         self.problem: str | None = None
         self.is_reading = True
-        self._busy_until = 0.0
         self._has_news = False
         self._wake = asyncio.Event()
         self._look()
@@ -50,10 +48,6 @@ class Follower:
 
     def wake(self) -> None:
         self._wake.set()
-
-    def make_way(self) -> None:
-        """Leave the next moments to the user's key."""
-        self._busy_until = time.monotonic() + SECONDS_FOR_A_KEY
 
     async def follow(self, on_change: Callable[[], object]) -> None:
         # The first screen is written by another thread, which decoding a large record would hold up.
@@ -100,16 +94,16 @@ class Follower:
 
     async def _read(self) -> bool:
         """For about the time between two updates. Return whether there is more to show."""
-        opened, was_reading = self.focus.opened if self.focus else None, self.is_reading
-        if opened is None:
+        focus, was_reading = self.focus, self.is_reading
+        if focus is None:
             self.is_reading = False
             return False
-        course = opened.course
+        course = focus.opened.course
         before, deadline = (course.revision, course.has_caught_up), time.monotonic() + SECONDS_BETWEEN_UPDATES
         try:
-            while not (is_all := opened.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
+            while not (is_all := focus.opened.read(SECONDS_IN_A_SLICE)) and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)
-                await asyncio.sleep(self._busy_until - time.monotonic())
+                await asyncio.sleep(focus.seconds_to_wait())
         except (ProbeError, OSError) as error:
             self.problem, is_all = str(error), True
         self.is_reading = not is_all

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
@@ -14,6 +15,7 @@ from probe_lsp.analysis.comparing.names import bare
 from probe_lsp.analysis.streams import cursor_of
 from probe_lsp.trace import msprobe_layout
 from probe_lsp.trace.calls import Call, Signature
+from probe_lsp.trace.packed_graph import DAMAGE, WITH_PACKED_GRAPHS, PackedGraph
 from probe_lsp.trace.recorded import read_recorded, tensor_file
 from probe_lsp.trace.records import (
     Deep,
@@ -207,8 +209,15 @@ def read_steps(process: Path) -> Iterator[Taken]:
     snapshots = Snapshots()
     details_of = _dumped_details(process) if msprobe_layout.is_process(process) else _Recorded(process).at
     trail = Trail(lambda file: snapshots.lines_of(file, [(process, 0)]), details_of)
-    for record in cursor_of(process, kinds=_KINDS):
-        yield from trail.add(record)
+    cursor, packed = cursor_of(process, kinds=_KINDS), None
+    cursor.record_type = WITH_PACKED_GRAPHS
+    for record in cursor:
+        if type(record) is not PackedGraph:
+            yield from trail.add(record)
+        elif record != packed:
+            packed = record
+            with suppress(*DAMAGE):
+                yield from trail.add(record.whole())
     yield from trail.flush()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -164,7 +165,9 @@ class Compare(View):
         self.changed()
 
     def _note_progress(self, share: float) -> None:
+        """In the thread that compares."""
         self._share_compared = share
+        time.sleep(self.at.seconds_to_wait())
 
     def _show(self, step: AlignedStep | None) -> None:
         first = step.pairs[step.first_divergence] if step and step.first_divergence is not None else None

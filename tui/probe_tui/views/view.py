@@ -93,6 +93,10 @@ class View(Widget):
         usable = (part for part in self.parts() if part.can_focus and not self._notice)
         self.screen.set_focus(next(usable, self), scroll_visible=False)
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """It has not been filled while the run is being read."""
+        return self.opened.state != "reading"
+
     def changed(self, view: type[View] | None = None) -> None:
         self.post_message(self.Changed(view))
 
