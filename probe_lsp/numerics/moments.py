@@ -27,7 +27,8 @@ def to_stats(moments: Moments, elements: int, repeat: int = 1, implicit_zeros: i
     finite = elements - nan - posinf - neginf
     if not finite:
         return Stats(math.nan, math.nan, math.nan, math.nan, nan, posinf, neginf, zero)
-    return Stats(low, high, total / finite, norm, nan, posinf, neginf, zero)
+    # Only a sum of float64 can overflow, and its mean is then not known.
+    return Stats(low, high, total / finite if total - total == 0 else math.nan, norm, nan, posinf, neginf, zero)
 
 
 def combine(parts: Sequence[Moments]) -> Moments:

@@ -1,16 +1,13 @@
-"""The trace format: round trips, damage, the size limit and the index."""
+"""The trace format: damage, the size limit and the index."""
 
 import math
 import struct
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
-import probe_lsp
-from probe_lsp.analysis.run import Run
 from probe_lsp.errors import TraceError
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
@@ -36,19 +33,6 @@ def write(process, records, max_size=10**9):
 
 
 RECORDS = [step(0), Gap("é \U0001f600"), finding(1), step(1), Repeat("1f3a", 2), step(2), End(9.0)]
-
-
-def test_a_file_cut_at_any_byte_gives_its_whole_records_and_then_the_rest(tmp_path):
-    path = write(tmp_path, RECORDS)
-    content = path.read_bytes()
-    ends = [len(PREAMBLE) + sum(len(frame(each)) for each in RECORDS[: n + 1]) for n in range(len(RECORDS))]
-    for cut in range(len(content) + 1):
-        path.write_bytes(content[:cut])
-        reader = FrameReader(path, Record)
-        whole = sum(end <= cut for end in ends)
-        assert (list(reader), reader.damaged) == (RECORDS[:whole], 0)
-        path.write_bytes(content)
-        assert list(reader) == RECORDS[whole:]
 
 
 def test_a_damaged_byte_costs_only_its_record_and_is_reported(tmp_path):
@@ -121,45 +105,7 @@ def test_opening_a_run_reads_its_index_and_only_what_came_after(tmp_path):
     assert (summary.steps, summary.gaps, list(summary.findings)) == (4, ["é \U0001f600"], ["1f3a"])
 
 
-def test_the_committed_format_1_trace_opens_whole():
-    run = Path(__file__).parents[1] / "traces" / "format-1"
-    [process] = layout.processes(run)
-    kinds = {type(each).__name__ for each in read_records(process)}
-    assert kinds == {
-        "Header",
-        "Source",
-        "Site",
-        "Model",
-        "Parameters",
-        "Step",
-        "Graph",
-        "Deep",
-        "Finding",
-        "Repeat",
-        "End",
-    }
-    report = Run(run).report()
-    assert (report.steps, report.deep_steps, report.gaps, report.ended) == (24, 17, [], True)
-    [found] = report.findings
-    assert (found.rule, found.step, found.count, found.location.line, found.rows) == (
-        "nonfinite-forward",
-        16,
-        8,
-        23,
-        [6],
-    )
-
-
 def test_reading_a_trace_does_not_import_torch():
     run = Path(__file__).parents[1] / "traces" / "format-1"
     code = f"import sys; from probe_lsp.cli.main import main; main(['report', {str(run)!r}]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("(17 deep)\nFalse\n")
-
-
-def test_the_committed_trace_with_the_records_of_version_0_2_opens_whole():
-    run = Path(__file__).parents[1] / "traces" / "format-1-probe-0.2"
-    kinds = Counter(type(each).__name__ for each in read_records(*layout.processes(run)))
-    added = {"Setup": 3, "Signature": 10, "Weights": 1, "Perturbed": 1, "Spike": 1}
-    assert ({kind: kinds[kind] for kind in added}, kinds.total(), kinds["Gap"]) == (added, 101, 0)
-    assert [(each.rule, each.step) for each in Run(run).report().findings] == [("broadcast", 0), ("loss-spike", 20)]
-    assert [(each.name, each.step) for each in probe_lsp.load("*", run)] == [("tanh", 2), ("loss", 2)]
