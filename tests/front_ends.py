@@ -67,8 +67,8 @@ def commands(run, reference, scripts):
     return [console.file.getvalue(), *(text for _, out, err in seen for text in (out, err))]
 
 
-def _one_look(directory):
-    with contextlib.closing(follow(directory)) as looks:
+def _one_look(*arguments):
+    with contextlib.closing(follow(*arguments)) as looks:
         yield next(looks)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import socket
 import sys
 import time
@@ -16,21 +15,27 @@ from probe_lsp.analysis.run import SECONDS_OF_SILENCE_UNTIL_DEAD, Run, is_runnin
 from probe_lsp.daemon.indexes import rebuild_index, stored_index
 from probe_lsp.trace import layout, marks
 from probe_lsp.trace.control import CONTROL
-from probe_lsp.trace.framing import PREAMBLE, FrameReader, frame
+from probe_lsp.trace.framing import LARGEST_RECORD, PREAMBLE, FrameReader, frame
 from probe_lsp.trace.reader import Tail
 from probe_lsp.trace.recorded import RECORDED
 from probe_lsp.trace.records import Finding, Record
 from probe_lsp.trace.thinning import thin
+from probe_lsp.trace.writer import LARGEST_SEGMENT
 
 # It gives the bytes that it has freed, a file at a time, so that it can be left off as soon as there is room.
 Measure = Callable[[Run, set[layout.Stamp]], Iterator[int]]
 # For a process on another host, or in a container, which may only be suspended.
 SECONDS_OF_SILENCE_UNTIL_GONE = 24 * 3600
+# Thinning holds a segment's records in memory. None that probe writes is larger.
+LARGEST_THINNED = LARGEST_SEGMENT + 2 * LARGEST_RECORD
 
 
 def files_of(run: Path) -> list[os.stat_result]:
     found = []
-    for folder, _, names in os.walk(run):
+    for folder, below, names in os.walk(run):
+        # probe nests no deeper, and a clone may nest without end.
+        if folder != str(run):
+            below.clear()
         for name in names:
             with suppress(FileNotFoundError):
                 found.append(os.lstat(os.path.join(folder, name)))
@@ -87,9 +92,10 @@ def drop_evidence(run: Run, _: set[layout.Stamp]) -> Iterator[int]:
 def _remove_word_between_ranks(run: Run) -> int:
     freed = 0
     for folder in run.path.glob("job-????????"):
-        if not folder.is_symlink():
-            freed += sum(each.st_size for each in files_of(folder))
-            shutil.rmtree(folder)
+        if folder.is_dir() and not folder.is_symlink():
+            with suppress(OSError):
+                freed += sum(map(_remove, list(folder.iterdir())))
+                folder.rmdir()
     return freed
 
 
@@ -116,7 +122,7 @@ def _is_gone(tail: Tail) -> bool:
 
 def _thin(segment: Path, findings: list[Finding]) -> int:
     stamp = layout.stamp_of(segment)
-    if stamp is None or segment.is_symlink():
+    if stamp is None or stamp.size > LARGEST_THINNED:
         return 0
     reader = FrameReader[Record](segment, Record)
     content = PREAMBLE + b"".join(map(frame, thin(list(reader), findings, keep_one_in=sys.maxsize)))

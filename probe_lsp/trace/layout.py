@@ -115,7 +115,9 @@ def segment_numbers(process: Path) -> list[int]:
 
 
 def processes(run: Path) -> list[Path]:
-    return [run / name for name in sorted(_names_in(run)) if name.startswith("rank") and segment_numbers(run / name)]
+    # A name that is not even text could not be stored in a gap.
+    names = (name for name in sorted(_names_in(run)) if name.startswith("rank") and name.isprintable())
+    return [run / name for name in names if segment_numbers(run / name)]
 
 
 def runs(dump_directory: Path) -> list[Path]:

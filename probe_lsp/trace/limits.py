@@ -37,5 +37,6 @@ class Shaped(msgspec.Struct, array_like=True, frozen=True):
     """A part of a record that has a `shape`."""
 
     def __post_init__(self) -> None:
-        if extent_of(self.shape) > LARGEST_EXTENT:  # type: ignore[attr-defined]
+        shape = self.shape  # type: ignore[attr-defined]
+        if (math.prod(shape) or extent_of(shape)) > LARGEST_EXTENT:
             raise ValueError("no tensor has so many elements")

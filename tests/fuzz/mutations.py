@@ -4,10 +4,13 @@ import copy
 import math
 import struct
 
+from probe_lsp.trace import pure_functions
+
 INTEGERS = [0, 1, -1, 2, -2, 7, 1000, 20_000, 2**29, 2**31, 2**48, -(2**48), 2**63 - 1, -(2**63), 2**64 - 1]
 FLOATS = [math.nan, math.inf, -math.inf, 0.0, -0.0, -1.0, 0.5, 1.0, 5e-324, 1e-40, 3e38, -3e38, 1.7e308, -1.7e308, 1e18]
 TEXTS = ["", ".", "..", "a.b.c", "a." * 2000, " " * 4000, "\0", "\x1b[2J\x9b\n\r", "é😀\u202e", "/", "../x.py", "[/b]"]
 TEXTS += ["<data>", "<parameter>", "<whole>", "float16", "complex64", "int64", "bool", "log", "backward", "update"]
+FUNCTIONS = sorted(name for name in pure_functions.NAMES if not name.endswith("_"))
 OTHERS = [None, True, 3, 0.5, "x", [], {}, [[]]]
 
 
@@ -66,6 +69,8 @@ def changed(value, random, around):
             return random.choice([*INTEGERS, *range(30)])
         case float():
             return random.choice(FLOATS)
+        case str() if value.startswith("torch."):
+            return random.choice(["torch.%s", "torch.Tensor.%s", "torch.nn.functional.%s"]) % random.choice(FUNCTIONS)
         case str():
             return random.choice([*TEXTS, value + random.choice(TEXTS)])
         case bytes():
