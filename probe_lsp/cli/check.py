@@ -15,12 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 from probe_lsp.analysis.text import printable
 from probe_lsp.cli.arguments import chosen_run
-from probe_lsp.cli.progress import open_run
+from probe_lsp.cli.progress import Bar, open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED
 from probe_lsp.errors import OptionError
 
@@ -138,11 +135,5 @@ def _values(text: str) -> list[Any]:
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str, float, int], None]]:
-    """A bar on stderr, if that is a terminal, which is gone afterwards."""
-    console = Console(stderr=True)
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=1.0)
-        yield lambda stage, share, count: bar.update(task, completed=share, description=f"{count:,} tried; {stage}")
+    with Bar() as bar:
+        yield lambda stage, share, count: bar.show(f"{count:,} tried; {stage}", share)

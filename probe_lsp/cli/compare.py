@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from probe_lsp.analysis.comparing.checkpoints import checkpoint_files, checkpoint_findings
@@ -22,7 +23,7 @@ from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.streams import find_run
 from probe_lsp.analysis.text import Printer, printable, tally, wants_colour
 from probe_lsp.cli import tables
-from probe_lsp.cli.progress import open_run, progress_bar
+from probe_lsp.cli.progress import Bar, open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED, add_fail_on, as_json, fails
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.trace import layout
@@ -74,8 +75,8 @@ def _of_runs(reference: Run, target: Run) -> tuple[Report, str, Iterable[tables.
         hint = "a dump directory stands for its newest run, so name the runs in it"
         print(printable(f"probe: both sides are {target.path}; {hint}"), file=sys.stderr)
     saved = _SavedTensors()
-    with progress_bar("comparing") as show:
-        comparison = compare_runs(reference, target, saved.measure, show)
+    with Bar() as bar:
+        comparison = compare_runs(reference, target, saved.measure, partial(bar.show, "comparing"))
     # Another tool's dump is left as it is, and a read-only run is compared all the same.
     if layout.processes(target.path) and not is_itself:
         with suppress(OSError, TraceError):

@@ -4,42 +4,51 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from probe_lsp.analysis.run import SECONDS_UNTIL_A_BAR, Run
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 SECONDS_BETWEEN_REDRAWS = 0.1
 
 
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
-    """It gives a function to call with the share that is done. The bar is gone afterwards."""
+class Bar:
+    """It is gone at the end of its block."""
 
-    @cache
-    def bar() -> Callable[[float], None]:
-        from rich.console import Console
-        from rich.progress import Progress
+    def __init__(self) -> None:
+        self._shown_from = time.monotonic() + SECONDS_UNTIL_A_BAR
+        self._progress: Progress | None = None
 
-        progress = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-        task = stack.enter_context(progress).add_task(title, total=1)
-        return lambda share: progress.update(task, completed=share)
+    def show(self, title: str, share: float) -> None:
+        if self._progress is None and time.monotonic() > self._shown_from and sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
 
-    def show(share: float) -> None:
-        if time.monotonic() > shown_from and sys.stderr.isatty():
-            bar()(share)
+            label = progress.TextColumn("{task.description}", markup=False)
+            columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), label
+            self._progress = progress.Progress(
+                *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+            )
+            self._task = self._progress.add_task(title, total=1)
+            self._progress.start()
+        if self._progress:
+            self._progress.update(self._task, completed=share, description=title)
 
-    shown_from = time.monotonic() + SECONDS_UNTIL_A_BAR
-    with ExitStack() as stack:
-        yield show
+    def __enter__(self) -> Bar:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._progress:
+            self._progress.stop()
 
 
 def open_run(path: Path) -> Run:
-    with progress_bar("indexing the run") as show:
+    with Bar() as bar:
         run = Run(path, SECONDS_BETWEEN_REDRAWS)
         while run.is_reading:
-            show(run.share_read())
+            bar.show("indexing the run", run.share_read())
             run.refresh(SECONDS_BETWEEN_REDRAWS)
     return run

@@ -60,7 +60,7 @@ class Cursor:
             if number > self._segment:
                 self.is_seamless &= number == self._segment + 1 and self._offset == self._sizes.get(self._segment)
                 self._segment, self._offset = number, 0
-            elif stamp == self._stamp:
+            elif stamp == self._stamp and number in self._sizes:
                 continue
             # A segment that was thinned meanwhile has other records at the old offset.
             was_rewritten = self._offset and stamp and self._stamp and stamp.inode != self._stamp.inode
