@@ -53,6 +53,8 @@ FAULTS = {
         "replaced": ("no longer uses", script(init="self.first = mlp(8, 32, 32)\nself.last = nn.Linear(32, 5)", setup=f"{ADAM}\nmodel.last = nn.Linear(32, 1){HERE}")),
         "copied": ("no longer uses", script(setup=f"import copy\n{ADAM}{HERE}\nmodel = copy.deepcopy(model)")),
         "rebuilt after training": ("no longer uses", script(setup=ADAM + HERE, data="if step == 20: model = Net()", steps=50)),
+        "given the target network": ("a model like it", script(setup=f"target = Net()\nopt = torch.optim.Adam(target.parameters()){HERE}", data="with torch.no_grad(): y = y + target(x)")),
+        "unfrozen too late": ("became trainable", script(init=BACKBONE, setup=f"model.first.requires_grad_(False)\nopt = torch.optim.Adam(model.last.parameters()){HERE}", data="if step == 4: model.requires_grad_(True)")),
         "built in forward": ("forward builds", script(init="self.first = nn.Linear(8, 32)", forward=f"h = self.first(x).relu()\nreturn nn.Linear(32, 1)(h){HERE}")),
         "plain tensor": ("gain", script(init=f"{LAYERS}\nself.gain = torch.ones(32, requires_grad=True)", forward=f"h = self.first(x).relu() * self.gain{HERE}\nreturn self.last(h)")),
         "converted parameter": ("gain", script(init=f"{LAYERS}\nself.gain = nn.Parameter(torch.ones(32).double()).float()", forward=f"h = self.first(x).relu() * self.gain{HERE}\nreturn self.last(h)")),

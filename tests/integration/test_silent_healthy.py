@@ -91,6 +91,9 @@ HEALTHY = {
     "rare rewards": script(data="reward = torch.zeros(32, 1)\nreward[3] = 100 * (step in (30, 120))", loss="loss = F.mse_loss(model(x), reward + 0.9 * model(x / 2).detach())", steps=125),
     "pairs of rival scores": script(loss="good, bad = model(x), model(-x).squeeze(1)\nloss = F.relu(1 - (good - bad)).mean()"),
     "pairs of equal sets by chance": script(data="n = 32 if step >= 10 else 20", loss="loss = (model(x) - y[:n, 0]).abs().mean()"),
+    "last block's second stream": script(init=f"{LAYERS}\nself.one, self.two = nn.Module(), nn.Module()\nfor each in (self.one, self.two): each.main, each.side = nn.Linear(32, 32), nn.Linear(32, 32)", forward="h = side = self.first(x)\nfor block in (self.one, self.two):\n    h, side = block.main(h + side), block.side(side)\nreturn self.last(h)"),
+    "levels not yet grown": script(init=f"{LAYERS}\nself.levels = nn.ModuleList([nn.Linear(32, 32)])", forward="h = self.first(x).relu()\nfor level in self.levels[: step // 1000]:\n    h = level(h)\nreturn self.last(h)"),
+    "head chosen by name": script(init="self.first = nn.Linear(8, 32)\nself.head_0, self.head_1 = nn.Linear(32, 1), nn.Linear(32, 1)", forward="return getattr(self, f'head_{step // 1000}')(self.first(x).relu())"),
 }  # fmt: skip
 
 

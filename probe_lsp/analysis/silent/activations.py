@@ -37,6 +37,7 @@ class Activations(Rule):
         super().__init__(context)
         self._has_responded: set[Hashable] = set()
         self._first_step: int | None = None
+        self._first_steps: dict[Hashable, int] = {}
         # The last step in which each squashing activation was well clear of saturation.
         self._last_clear: dict[Hashable, int] = {}
 
@@ -58,6 +59,7 @@ class Activations(Rule):
 
     def _signs(self, look: Look, key: Key, nodes: list[int]) -> Iterator[Sign]:
         layout, op = look.layout, key[2]
+        is_late = self._first_steps.setdefault(key, look.step) > LOOKS
         if sum(map(layout.size, nodes)) < _LEAST_ELEMENTS:
             return
         stuck = _same_layers(look, nodes, self._is_dead if op not in _SQUASHES else self._is_flat)
@@ -95,8 +97,10 @@ class Activations(Rule):
         else:
             what = f"{percent(_idle_share(look, node))} of the units of {op} have been off for every recent sample"
             sign = sign_at("dead-layer", look, node, what, _REVIVE, LOOKS)
-        # Pretrained models hold such layers, and work. So may a run that was resumed or joined.
+        # Pretrained models hold such layers, and work. So may a run that was resumed or joined,
+        # and a later model that has had time to learn before its first look.
         is_trained = self.context.is_in_a_library(sign.site) or (self._first_step or 0) > LOOKS
+        is_trained = is_trained or (is_late and self.context.has_learnt())
         if is_trained and look.values[node].peak and key not in self._has_responded:
             sign.severity = "info"
         for each in _weights_before(look, node)[:1]:

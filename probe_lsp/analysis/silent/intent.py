@@ -73,6 +73,7 @@ def spare_parts(look: Look, context: Context, unused: list[Trained]) -> list[Tra
     for each in unused:
         parts.setdefault(next((path for path in each.paths if path not in in_use), ""), []).append(each)
     kept = program_text.kept_for_other_paths(context) if parts else set()
+    roles = {_role(context, path) for path in in_use}
     spare = []
     for path, members in parts.items():
         after = look.layout.downstream(_nodes(members))
@@ -85,9 +86,16 @@ def spare_parts(look: Look, context: Context, unused: list[Trained]) -> list[Tra
         is_second_output = not after.isdisjoint(look.layout.graph.outputs) and _has_trained_fellows(look, members[0])
         trunk = (look.layout.source(each) for node in after for each in look.layout.inputs[node])
         is_a_head = (not after or any(map(look.has_gradient, trunk))) and _has_its_own_width(context, members, widths)
-        if is_kept or is_left_by_its_layer or is_second_output or is_a_head:
+        # As where the last block's second stream has nowhere to go.
+        is_used_by_other_blocks = bool(module) and _role(context, path) in roles
+        if is_kept or is_used_by_other_blocks or is_left_by_its_layer or is_second_output or is_a_head:
             spare += members
     return spare
+
+
+def _role(context: Context, path: str) -> tuple[str, str]:
+    module, _, name = path.rpartition(".")
+    return context.classes.get(module, module), name
 
 
 def _has_its_own_width(context: Context, part: list[Trained], widths: set[int]) -> bool:

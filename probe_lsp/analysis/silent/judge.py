@@ -195,7 +195,8 @@ class Judge:
                 del self._standing[warning]
                 self._suspects = {key: each for key, each in self._suspects.items() if each is not suspect}
                 what = f"{suspect.sign.what}; that was only a phase, and was over by step {step}"
-                suspect.sign = dataclasses.replace(suspect.sign, severity="info", what=what)
+                remedy = "nothing needs to change if that phase was meant"
+                suspect.sign = dataclasses.replace(suspect.sign, severity="info", what=what, remedy=remedy)
                 yield replace(self._finding(suspect), replaces=warning)
 
     def _is_ripe(self, suspect: _Suspect, is_over: bool) -> bool:

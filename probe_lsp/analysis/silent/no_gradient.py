@@ -10,7 +10,7 @@ from probe_lsp.analysis.silent.intent import is_a_copy, is_frozen_by_no_grad, sp
 from probe_lsp.analysis.silent.look import Context, Look, Trained
 from probe_lsp.analysis.silent.program_text import is_on_a_schedule
 from probe_lsp.analysis.silent.signs import Rule, Sign, as_meant, names_of, spoken, verb
-from probe_lsp.analysis.silent.wiring import is_orphan
+from probe_lsp.analysis.silent.wiring import holder_of_another_model, is_orphan
 from probe_lsp.trace.records import Step
 
 # These pick among branches, and leave zeros for those that were not picked.
@@ -84,7 +84,9 @@ class NoGradient(Rule):
         if not self._starved:
             return
         finder, idle = Cuts(look), self._idle_branches(look)
-        cuts = [(each, finder.of(each)) for each in self._starved if not _was_replaced(look, each)]
+        mistaken = holder_of_another_model(look)
+        starved = (each for each in self._starved if each.weight.updater != mistaken and not _was_replaced(look, each))
+        cuts = [(each, finder.of(each)) for each in starved]
         self._immaterial.update(each.key for each, cut in cuts if cut is None and each.node is not None)
         unused = [each for each, cut in cuts if cut and cut.kind in ("unused", "dropped")]
         spare = {each.key for each in spare_parts(look, self.context, unused)}

@@ -16,7 +16,8 @@ _CONDITION = re.compile(r"\b(if|elif|else)\b")
 _PROGRESS = r"(?<![a-z])(step|iter|epoch|warm|stage|phase|(un)?fr(ee|o)z)|[<>]=? *\d\d"
 _SCHEDULE = re.compile(rf"\b(if|elif|set_grad_enabled)\b[^:]*({_PROGRESS})")
 _CLASS, _SETUP, _FORWARD = re.compile(r"^class "), re.compile(r"^def \w*(init|reset)"), re.compile(r"^def forward\(")
-_METHOD_CALL, _ATTRIBUTE = re.compile(r"\.(\w+)\("), re.compile(r"\.(\w+)")
+_METHOD_CALL, _ATTRIBUTE = re.compile(r"\.(\w+)\("), re.compile(r"\.(\w+)(\[?)")
+_BY_COMPUTED_NAME = re.compile(r"\bgetattr\(\w+, *(?![\"' ])")
 _OPTIMIZER_STEP = re.compile(r"opt\w*\.step\(|\.step\(\)")
 _LONGEST_LINE = 400
 
@@ -53,7 +54,7 @@ def adds_parameter_groups(context: Context) -> bool:
 
 
 def kept_for_other_paths(context: Context) -> set[str]:
-    """Attributes that their classes use only under a condition, or in methods other than `forward`."""
+    """Attributes that their classes use only under a condition, by index or computed name, or outside `forward`."""
     found = [_uses_of_attributes(source) for source in context.sources.values()]
     return {name for kept, _ in found for name in kept} - {name for _, others in found for name in others}
 
@@ -63,12 +64,16 @@ def _uses_of_attributes(source: Source) -> tuple[set[str], set[str]]:
     built: set[tuple[str, str]] = set()
     always: set[tuple[str, str]] = set()
     sometimes: set[tuple[str, str]] = set()
+    choosers: set[str] = set()
     for line in _outline(source).values():
         if owner := next(filter(_CLASS.search, reversed(line.blocks)), None):
             is_certain = line.is_under(_FORWARD) and not line.is_under(_CONDITION)
-            uses = built if line.is_under(_SETUP) else always if is_certain else sometimes
-            uses.update((owner, name) for name in _ATTRIBUTE.findall(line.text))
-    kept = (built & sometimes) - always
+            for name, index in _ATTRIBUTE.findall(line.text):
+                uses = built if line.is_under(_SETUP) else always if is_certain and not index else sometimes
+                uses.add((owner, name))
+            if _BY_COMPUTED_NAME.search(line.text) and not line.is_under(_SETUP):
+                choosers.add(owner)
+    kept = {use for use in built - always if use in sometimes or use[0] in choosers}
     return {name for _, name in kept}, {name for _, name in built - kept}
 
 

@@ -50,6 +50,8 @@ class NotOptimized(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._frozen: set[Hashable] = set()
+        # Those that became trainable in a model that was training already.
+        self._thawed: set[Hashable] = set()
         self._left_out: dict[Hashable, Trained] = {}
 
     def look(self, look: Look) -> list[Sign] | None:
@@ -58,12 +60,17 @@ class NotOptimized(Rule):
         self.served.update(each.key for each in look.trained if each.has_moved)
         outside = (each for each in look.trained if each.weight.updater is None and each.key not in self.served)
         self._left_out = {each.key: each for each in outside if each.stats.gradient > 0 or each.key in self._left_out}
+        known = {each.weight.slot[0] for each in look.trained if each.weight.slot and not each.is_new}
+        newcomers = (each for each in look.trained if each.is_new and each.weight.updater is None)
+        self._thawed = self._thawed & self._left_out.keys() | {
+            each.key for each in newcomers if each.weight.slot and each.weight.slot[0] in known
+        }
         updaters = [each for each in look.updaters if each.stepped is not None]
         if not updaters:
             return []
         left_out = list(self._left_out.values())
         if not any(map(is_orphan, look.trained)):
-            self._frozen.update(each.key for each in left_out_on_purpose(look, self.context, left_out))
+            self._frozen |= {each.key for each in left_out_on_purpose(look, self.context, left_out)} - self._thawed
             if left_out and program_text.adds_parameter_groups(self.context):
                 self._frozen.update(each.key for each in left_out if each.weight.slot)
         if forgotten := [each for each in left_out if not (each.key in self._frozen or look.is_set_aside(each.weight))]:
@@ -74,7 +81,8 @@ class NotOptimized(Rule):
         return signs
 
     def _sign(self, look: Look, weights: list[Trained], updater: Updater) -> Sign:
-        first = weights[0]
+        first, mistaken = weights[0], holder_of_another_model(look)
+        updater = updater if mistaken is None else look.updaters[mistaken]
         what = f"{names_of(weights)} {verb(weights, 'gets', 'get')} gradients, but no optimizer holds "
         what += verb(weights, "it", "them")
         remedy = f"pass {verb(weights, 'it', 'them')} to the optimizer; {as_meant(weights)}"
@@ -92,12 +100,28 @@ class NotOptimized(Rule):
         elif orphans:
             sign.what += f": {updater.name} holds {plural(len(orphans), 'tensor')} that the model no longer uses"
             sign.remedy = "build the optimizer after the model's last change, copy or conversion"
+        elif mistaken is not None:
+            sign.what += f": {updater.name} holds those of a model like it, which get none"
+            sign.remedy = "build the optimizer from the parameters of the model that is trained"
+        elif first.key in self._thawed:
+            sign.what += f": {verb(weights, 'it', 'they')} became trainable after {updater.name} was built"
+            sign.remedy = "call the optimizer's add_param_group(), or build it again"
         is_layers_fault = is_unregistered or (orphans and len(orphans) < len(look.trained) / 2)
         if is_layers_fault and made is not None:
             sign.site, sign.related = made, self.context.related(sign.site, "the optimizer is built here")
         else:
             sign.related = self.context.related(made, f"{spoken(first.weight.name)} is made here")
         return sign
+
+
+def holder_of_another_model(look: Look) -> int | None:
+    """An optimizer whose weights get no gradient, while their namesakes, which no optimizer holds, do."""
+    left_out = {each.weight.name for each in look.trained if each.weight.updater is None and each.stats.gradient > 0}
+    for index in range(len(look.updaters)) if left_out else ():
+        own = [each for each in look.trained if each.weight.updater == index]
+        if {each.weight.name for each in own} == left_out and not any(each.stats.gradient >= 0 for each in own):
+            return index
+    return None
 
 
 def is_orphan(each: Trained) -> bool:
