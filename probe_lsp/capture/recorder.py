@@ -174,6 +174,8 @@ class Recorder:
 
     def drain(self) -> bool:
         """Wait a while for all that is queued to be stored and printed, and return whether it was."""
+        if self._thread is None or not self._thread.is_alive():
+            return False
         done = threading.Event()
         self._queue.append(done)
         self._wake.set()

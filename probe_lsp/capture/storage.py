@@ -15,8 +15,9 @@ from probe_lsp.errors import TraceError
 from probe_lsp.options import Options
 from probe_lsp.trace import layout
 from probe_lsp.trace.backlog import Backlog
+from probe_lsp.trace.framing import frame
 from probe_lsp.trace.masking import Mask
-from probe_lsp.trace.records import Deep, End, Finding, Header, Record, Repeat, Step
+from probe_lsp.trace.records import Deep, End, Finding, Gap, Header, Record, Repeat, Step
 from probe_lsp.trace.writer import TraceWriter
 
 OPEN_SEGMENTS_IN_THE_TOTAL = 4
@@ -45,7 +46,7 @@ class Storage:
     def store(self, records: list[Record]) -> None:
         """What cannot be written now is tried again with the next call."""
         try:
-            self._backlog.add(_without_secrets(records))
+            self._backlog.add(_fit_to_store(records))
             self._catch_up(is_urgent=any(isinstance(record, Finding | End) for record in records))
         except Exception as error:
             self._complain(error)
@@ -153,9 +154,18 @@ def reason_of(error: BaseException) -> str:
     return getattr(error, "strerror", None) or repr(error)
 
 
-def _without_secrets(records: list[Record]) -> list[Record]:
+def _fit_to_store(records: list[Record]) -> list[Record]:
+    """Without secrets. One whose text msgpack cannot hold costs only itself."""
     mask = cache(Mask)
-    return [each if isinstance(each, Step | Deep | Repeat) else mask().over(each) for each in records]
+
+    def fit(record: Record) -> Record:
+        try:
+            frame(record)
+            return mask().over(record)
+        except Exception as error:
+            return Gap(f"a {type(record).__name__.lower()} record could not be stored ({type(error).__name__})")
+
+    return [each if isinstance(each, Step | Deep | Repeat) else fit(each) for each in records]
 
 
 def _taken_from(records: deque[Record]) -> Iterator[Record]:

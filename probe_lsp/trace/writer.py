@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
+from io import FileIO
 from pathlib import Path
 
 from probe_lsp.trace import layout
@@ -80,10 +82,8 @@ class TraceWriter:
         self._write_index()
 
     def _begin_segment(self, number: int) -> None:
-        path = layout.segment_path(self.process, number)
-        path.touch(exist_ok=False)
         # Others tell by this open file that the process is watched.
-        self._sign = path.open("rb", buffering=0)
+        self._sign = FileIO(os.open(layout.segment_path(self.process, number), os.O_RDONLY | os.O_CREAT, 0o666))
         self._unwritten = bytearray(PREAMBLE)
         self._summary.segment, self._summary.offset = number, len(PREAMBLE)
         self._graph_is_in_segment = False

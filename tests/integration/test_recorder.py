@@ -53,6 +53,12 @@ def test_steps_that_outrun_their_analysis_are_counted(scripts, monkeypatch):
     assert run.report.gaps == ["some steps were checked, but came too fast to be analysed and stored"]
 
 
+def test_a_record_that_cannot_be_stored_costs_only_itself(scripts):
+    run = scripts.watched(LOOP + "import probe_lsp; probe_lsp.capture.lifecycle.current().session.note_gap('\\udc80')")
+    assert (run.report.steps, run.report.ended, len(run.findings)) == (300, True, 1)
+    assert run.report.gaps == ["a gap record could not be stored (UnicodeEncodeError)"]
+
+
 @pytest.mark.parametrize("room", [0, 7, 100, 3000])
 def test_the_writer_goes_on_from_the_byte_where_the_disk_stopped_it(room, tmp_path):
     writer, steps = TraceWriter(tmp_path / "rank0-1", 10**9, 5000), iter(Step(each, 0.0, True) for each in range(1000))
