@@ -64,6 +64,9 @@ class Oracle:
             # A tie or a boundary, which a kernel may settle either way.
             return math.inf if response or own_error or self._trial.has_nan else 0.0
         size = max(self._typical_sizes[result], self._size_of_cancelled_terms(result))
+        if not size and not peak(exact) and result < self._forward_results:
+            # It is 0 whatever the data, as one normalised element is, and so all that the inputs' cancelling leaves.
+            size = max(map(peak, self._trial.values))
         return self.cheap_allowance(result, dtype) + max(
             2 * response, TIMES_THE_REFERENCES_OWN_ERROR * own_error, self._slack * size
         )

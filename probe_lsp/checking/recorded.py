@@ -23,6 +23,9 @@ from probe_lsp.trace.limits import extent_of
 # In any one tensor that a call is given or makes. The reference keeps a dozen of them, in float64.
 MOST_ELEMENTS = 1 << 23
 _UP_TO_SIGNS = re.compile(r"[._](eigh?|svd|qr)(\.|$)")
+_UNINITIALISED = re.compile(r"[._]empty")
+# Their gradients are exponentials of long sums of logarithms, and so keep only about half of float32's bits.
+_IN_LOG_SPACE = re.compile(r"ctc_loss|logcumsumexp")
 _KINDS: dict[str, Callable[[list[Any]], Any]] = {
     "list": list,
     "tuple": tuple,
@@ -49,7 +52,11 @@ class Program:
             raise Unrunnable("it has an argument that probe does not record")
         if any(_UP_TO_SIGNS.search(call.function) for call in calls):
             raise Unrunnable("its result is unique only up to signs")
-        self.autocast = next((_constant(call.autocast) for call in calls if call.autocast), None)
+        if _UNINITIALISED.search(calls[-1].function):
+            raise Unrunnable("its result is whatever the memory held")
+        self._computes_in = next((_constant(call.autocast) for call in calls if call.autocast), None)
+        if any(_IN_LOG_SPACE.search(call.function) for call in calls):
+            self._computes_in = self._computes_in or torch.float16
 
     def run(self, tensors: list[Tensor], device: torch.device, is_widened: bool = False) -> Any:
         results: list[Any] = []
@@ -117,7 +124,7 @@ class Program:
             device,
             seed,
             is_own_reference=True,
-            computes_in=self.autocast,
+            computes_in=self._computes_in,
             neighbours=neighbours,
         )
 

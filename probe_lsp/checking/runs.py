@@ -26,7 +26,8 @@ from probe_lsp.checking.judge import Limits, Verdict, judge
 from probe_lsp.checking.kernels import Progress, check_numbers, usable_device
 from probe_lsp.checking.recorded import Program, Unrunnable, halved, typed
 from probe_lsp.errors import TraceError
-from probe_lsp.trace import pure_functions
+from probe_lsp.numerics.flat import is_inexact
+from probe_lsp.trace import msprobe_layout, pure_functions
 from probe_lsp.trace.calls import Call, Input, Made, Recipe
 from probe_lsp.trace.records import Location
 from probe_lsp.trace.tensor_files import saved_recipe
@@ -122,6 +123,8 @@ class _RunCheck:
                 report.passed_over.setdefault(verdict.what, Counter())[job.name.rpartition(".")[2]] += 1
         if not report.passed and not report.failures:
             why = next(iter(report.passed_over), "only deep steps record them, so run again without --deep never")
+            if any(map(msprobe_layout.is_process, self._run.tails)):
+                why = "a dump of msprobe's lacks their exact form, so run the program under `probe run`"
             raise TraceError(f"{self._run.path} has no call that can be checked: {why}")
         return report
 
@@ -213,5 +216,8 @@ def _drawn(recorded: RecordedCall, inputs: Sequence[Input], random: np.random.Ge
         # The one negative target that a loss takes is the one that it ignores.
         if "int" in each.dtype and recorded.signature.op in ("cross_entropy", "nll_loss"):
             values = values.where(values >= 0, values.min())
+        # Any integers after the indices are the bags' offsets, which rise from 0.
+        if "int" in each.dtype and recorded.signature.op == "embedding_bag" and not all(map(is_inexact, data)):
+            values = values.sort().values
         data.append(typed(values, each))
     return data

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +103,33 @@ def test_a_findings_saved_tensors_are_used(scripts):
 
     assert verdict.what == "the output is inf and should be 30"
     assert run.findings[0].id in job.source
+
+
+def test_bags_empty_memory_and_sums_of_logarithms_are_no_false_alarm(scripts):
+    run = scripts.watched(
+        """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.bags, self.norm = nn.EmbeddingBag(20, 6, mode="sum"), nn.LayerNorm(1, bias=False).bfloat16()
+            def forward(self, ids):
+                h = self.bags(ids, torch.arange(0, 400, 2))
+                h = torch.empty_like(h).copy_(h) + self.norm(9 * h[:, :1].bfloat16())
+                return F.ctc_loss(h[:, None].log_softmax(2), torch.randint(1, 6, (1, 30)), [200], [30])
+        Model()(torch.randint(20, (400,))).backward()
+        """,
+        "auto",
+    )
+
+    report = checked(run)
+
+    assert report.failures == []
+    assert report.passed_over == {"its result is whatever the memory held": {"empty_like": 1}}
+
+
+def test_a_dump_of_msprobes_is_refused_with_the_way_out(capsys):
+    assert main(["check", str(Path(__file__).parents[1] / "msprobe-dumps" / "v26-mix-clean")]) == 1
+    assert "run the program under `probe run`" in capsys.readouterr().err
 
 
 def test_a_large_call_is_made_smaller(scripts, monkeypatch):
