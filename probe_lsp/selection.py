@@ -36,18 +36,34 @@ def _range(word: str) -> range:
 
 
 class Names:
-    """Comma-separated shell patterns."""
+    """Comma-separated shell patterns. They remember what they matched, since every call of a step asks."""
 
     def __init__(self, text: str) -> None:
         self.patterns = split(text)
+        self._matching: dict[tuple[str, ...], list[str]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
 
     def match(self, *names: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.patterns for name in names)
+        if names not in self._matching:
+            self._matching[names] = [each for each in self.patterns if any(fnmatchcase(name, each) for name in names)]
+        return bool(self._matching[names])
 
     def match_module(self, path: str, class_name: str) -> bool:
-        """By its class, or by its path or the end of that: `attn` selects `blocks.3.attn`."""
-        parts = path.split(".")
-        return self.match(class_name, *(".".join(parts[start:]) for start in range(len(parts))))
+        return self.match(*module_names(path, class_name))
+
+    def unused(self) -> list[str]:
+        used = {pattern for patterns in self._matching.values() for pattern in patterns}
+        return [each for each in self.patterns if each not in used]
+
+
+def module_names(path: str, class_name: str) -> tuple[str, ...]:
+    """Its class, its path and each end of that, so that `attn` selects `blocks.3.attn`."""
+    parts = path.split(".")
+    return class_name, *(".".join(parts[start:]) for start in range(len(parts)))
+
+
+def unmatched(modules: Names, operators: Names) -> list[str]:
+    both = (("module", modules), ("operator", operators))
+    return [f"no {noun} matched {pattern!r}" for noun, names in both for pattern in names.unused()]

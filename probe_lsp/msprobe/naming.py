@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from probe_lsp.capture.recording.chooser import Aliases, Choice, Chooser, Patterns
+from probe_lsp.capture.recording.chooser import Aliases, Choice, Chooser
 from probe_lsp.capture.traits import Traits
 from probe_lsp.msprobe.translation import Translation
 from probe_lsp.recording_plan import Detail, plan_from
@@ -102,15 +102,15 @@ class MsprobeChooser(Chooser):
         return "modules" in self.plan.words and (is_matched or not self.modules)
 
     def _takes_operator(self, aliases: Aliases) -> bool:
-        is_matched = self.ops.match(aliases) or not self.ops or self._is_inside_a_match()
+        is_matched = self.ops.match(*aliases) or not self.ops or self._is_inside_a_match()
         return is_matched and "operators" in self.plan.words and not self.suspends_operators
 
     def _detail(self, aliases: Aliases) -> Detail:
-        return Detail.TENSORS if self._tensors.match(aliases) else self.plan.detail
+        return Detail.TENSORS if self._tensors.match(*aliases) else self.plan.detail
 
 
-def _substrings(items: list[str]) -> Patterns:
-    return Patterns(Names(",".join(f"*{glob.escape(each)}*" for each in items)))
+def _substrings(items: list[str]) -> Names:
+    return Names(",".join(f"*{glob.escape(each)}*" for each in items))
 
 
 def _operator_names(name: str, called: Any, frame: FrameType) -> Aliases:

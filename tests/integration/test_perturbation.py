@@ -141,7 +141,8 @@ def test_steps_modules_and_operators_are_selected(scripts):
     assert {call.module for each in records(run) for call in each.calls} == {"0", "0.linear"}
     run = scripts.watched(SOUND, perturb="shadow,add_noise", perturb_ops=["ta*", "gelu"])
     assert {call.op for each in records(run) for call in each.calls} == {"tanh", "gelu"}
-    assert "select none" in scripts.watched(SOUND, perturb=True, perturb_modules="decoder").stderr
+    run = scripts.watched(SOUND, perturb=True, perturb_modules="Front,linear,decoder", perturb_ops="tanh,tahn")
+    assert "(shadow); no module matched 'decoder'; no operator matched 'tahn'\n" in run.stderr
     assert "no step was perturbed" in scripts.watched(SOUND, perturb=True, perturb_steps=9).stderr
 
 

@@ -24,7 +24,7 @@ from probe_lsp.capture.recorder import say
 from probe_lsp.capture.replay import Request
 from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.perturbation_plan import MODES, SHADOW, parse_fix, parse_modes, parse_steps
-from probe_lsp.selection import Names, split
+from probe_lsp.selection import Names, split, unmatched
 
 if TYPE_CHECKING:
     from probe_lsp.capture.guard import Backward, Reach
@@ -105,8 +105,7 @@ class Perturber:
             )
             if self._skipped:
                 lines[-1] += f"; --perturb-memory left out {self._skipped:,}"
-            elif not self._calls and (self._scope.modules or self._scope.operators):
-                lines[-1] += ": --perturb-modules and --perturb-ops select none"
+            lines[-1] += "".join(f"; {each}" for each in unmatched(self._scope.modules, self._scope.operators))
         elif self._modes:
             lines.append("no step was perturbed")
         self._perturbed_steps, self._modes = 0, []

@@ -217,9 +217,8 @@ class _SideReplay(Replay):
 
         def watched(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             *outer, path = side.modules
-            if side.scope.modules and (
-                (outer and outer[-1] in side.chosen_modules)
-                or side.scope.modules.match_module(path, type(module).__name__)
+            if side.scope.modules.match_module(path, type(module).__name__) or (
+                outer and outer[-1] in side.chosen_modules
             ):
                 side.chosen_modules.add(path)
             result = call(module, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.recording_plan import Detail, End, Plan
-from probe_lsp.selection import Names
+from probe_lsp.selection import module_names, unmatched
 from probe_lsp.trace.recorded import Side
 
 # All that one call goes by.
@@ -28,34 +28,14 @@ class Choice(NamedTuple):
     detail: Detail
 
 
-class Patterns:
-    """Names that remember their verdicts, since every call of a chosen step asks."""
-
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        self._verdicts: dict[Aliases, bool] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._names)
-
-    def match(self, aliases: Aliases) -> bool:
-        if aliases not in self._verdicts:
-            self._verdicts[aliases] = self._names.match(*aliases)
-        return self._verdicts[aliases]
-
-    def unused(self) -> list[str]:
-        matched = [alias for aliases, verdict in self._verdicts.items() if verdict for alias in aliases]
-        return [each for each in self._names.patterns if not Names(each).match(*matched)]
-
-
 class _Marker:
     """Tells the calls at one end of a range."""
 
     def __init__(self, end: End) -> None:
-        self.patterns, self._number, self.count = Patterns(end.names), end.number, 0
+        self.patterns, self._number, self.count = end.names, end.number, 0
 
     def is_at(self, aliases: Aliases) -> bool:
-        if not self.patterns.match(aliases):
+        if not self.patterns.match(*aliases):
             return False
         self.count += 1
         return self._number in (None, self.count - 1)
@@ -74,7 +54,7 @@ class Chooser:
         self.sides = Side(sum(side for words, side in _SIDES.items() if plan.words.issuperset(words)))
         self.detail_of_saved = Detail.TENSORS
         self.is_open = True
-        self.modules, self.ops = Patterns(plan.modules), Patterns(plan.ops)
+        self.modules, self.ops = plan.modules, plan.ops
         self._first, self._last = (end and _Marker(end) for end in (plan.first, plan.last))
         self._running: list[_Running] = []
         self.rewind()
@@ -105,7 +85,7 @@ class Chooser:
 
     def enter_module(self, module: Module, path: str) -> Choice | None:
         aliases = self._module_aliases(module, path)
-        is_matched = self.modules.match(aliases) or self._is_inside_a_match()
+        is_matched = self.modules.match(*aliases) or self._is_inside_a_match()
         self._running.append(_Running(is_matched, self._advance(aliases)))
         if self._is_in_range and self._takes_module(is_matched):
             return Choice(type(module).__name__, self._detail(aliases))
@@ -124,8 +104,7 @@ class Chooser:
         return Choice(name, self._detail(aliases)) if is_taken else None
 
     def unused_patterns(self) -> Iterator[str]:
-        for noun, patterns in (("module", self.modules), ("operator", self.ops)):
-            yield from (f"no {noun} matched {pattern!r}" for pattern in patterns.unused())
+        yield from unmatched(self.modules, self.ops)
         yield from self._unused_ends()
 
     def _unused_ends(self) -> Iterator[str]:
@@ -143,8 +122,7 @@ class Chooser:
         return bool(self._running) and self._running[-1].is_matched
 
     def _module_aliases(self, module: Module, path: str) -> Aliases:
-        parts = path.split(".")
-        return type(module).__name__, *(".".join(parts[start:]) for start in range(len(parts)))
+        return module_names(path, type(module).__name__)
 
     def _operator_aliases(self, name: str, called: Any, frame: FrameType) -> Aliases:
         return name, name.strip("_"), canonical(name)
@@ -153,7 +131,7 @@ class Chooser:
         return "modules" in self.plan.words and (is_matched or not self.modules) and not self.ops
 
     def _takes_operator(self, aliases: Aliases) -> bool:
-        is_matched = self.ops.match(aliases) or not self.ops
+        is_matched = self.ops.match(*aliases) or not self.ops
         return is_matched and "operators" in self.plan.words and (not self.modules or self._is_inside_a_match())
 
     def _detail(self, aliases: Aliases) -> Detail:
