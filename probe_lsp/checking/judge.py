@@ -6,6 +6,7 @@ import dis
 import math
 import re
 import traceback
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -187,7 +188,7 @@ class _Judge:
         errors = (ours - exact).abs().where(is_known, 0)
         worst = peak(errors)
         if self._limits != Limits():
-            self._hold_to_limits(name, actual, exact, errors)
+            self._hold_to_limits(name, actual, exact, errors, lambda: oracle.allowance(result, dtype))
         elif worst > oracle.cheap_allowance(result, dtype) and worst > (allowance := oracle.allowance(result, dtype)):
             allowed = f", where rounding explains an error of {number(allowance)}" * is_inexact(actual)
             excess = worst / allowance if allowance else 1.0
@@ -201,14 +202,17 @@ class _Judge:
             return is_hidden & (self._trial.is_elementwise or bool(ours.isfinite().all()))
         return exact.isinf() & (exact == theirs) & (ours != exact) & self._trial.has_plain_values
 
-    def _hold_to_limits(self, name: str, actual: Tensor, exact: Tensor, errors: Tensor) -> None:
+    def _hold_to_limits(
+        self, name: str, actual: Tensor, exact: Tensor, errors: Tensor, allowance: Callable[[], float]
+    ) -> None:
         # Rounding the right answer to the dtype is no error of the kernel's.
         metrics = error_metrics(widened(actual).where(exact.isfinite(), exact), exact.to(actual.dtype))
         for label, found, limit in (
             ("MSE", metrics.mse, self._limits.mse),
             ("relative absolute error", metrics.relative_absolute, self._limits.rae),
         ):
-            if limit is not None and found > limit:
+            # Where the right answer is 0 but for rounding, so is any kernel's, and their ratio says nothing.
+            if limit is not None and found > limit and max(peak(exact), peak(errors)) > allowance():
                 beyond = f"; its {label} of {number(found)} is above the limit of {number(limit)}"
                 raise self._mismatch(name, actual, exact, errors > 0, errors, beyond)
 

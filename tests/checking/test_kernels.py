@@ -199,6 +199,13 @@ def test_given_tolerances_replace_the_derived_ones():
     assert check_kernel(by_tanh, F.gelu, mse=1e-5, rae=0.5, **options).passed
 
 
+def test_a_relative_limit_is_not_held_against_a_result_that_is_all_rounding():
+    def centred_sum(x):
+        return (x - x.mean(-1, keepdim=True)).sum(-1)
+
+    assert check_kernel(centred_sum, centred_sum, rae=1e-3, inputs={"x": "2, 8: 0..1"}, **BRIEF).passed
+
+
 def test_inputs_and_options_are_held_to():
     seen = []
 
