@@ -201,7 +201,7 @@ class _RunCheck:
 
 
 def _drawn(recorded: RecordedCall, inputs: Sequence[Input], random: np.random.Generator) -> list[Tensor]:
-    data = []
+    data: list[Tensor] = []
     pairs = [
         pair
         for was, now in zip(recorded.operands, inputs, strict=True)

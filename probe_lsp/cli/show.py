@@ -20,7 +20,7 @@ from probe_lsp.errors import TraceError
 from probe_lsp.recording_plan import plan_from
 from probe_lsp.selection import Names
 from probe_lsp.trace import layout
-from probe_lsp.trace.recorded import RECORDED
+from probe_lsp.trace.recorded import RECORDED, RecordedCall
 from probe_lsp.trace.records import Operand
 
 DEEPEST_INDENT = 16
@@ -43,6 +43,8 @@ def main(args: Namespace) -> int:
     if (first := next(found, None)) is None:
         if any((process / RECORDED).exists() for process in layout.processes(run)):
             raise TraceError(f"nothing that {run} recorded fits these choices")
+        if not layout.processes(run):
+            raise TraceError(f"{run} holds no trace of probe's: `probe view` shows the calls in a dump of msprobe's")
         raise TraceError(f"{run} recorded no calls: run with `probe run --record statistics`, or call probe_lsp.save")
     if args.format == "jsonl":
         for entry in chain([first], found):
@@ -59,14 +61,21 @@ def main(args: Namespace) -> int:
 def _as_text(found: Iterable[Entry], show_ranks: bool) -> Iterator[str]:
     for (step, rank, token), group in groupby(found, attrgetter("step", "rank", "call.token")):
         yield f"step {step}" + f", rank {rank}" * show_ranks + f", token {token}" * (token is not None)
-        depths: list[int] = []
+        around: list[RecordedCall] = []
         for entry in group:
-            depths = [*(each for each in depths if each < entry.call.depth), entry.call.depth]
-            indent = "  " * min(len(depths), DEEPEST_INDENT)
+            around = [each for each in around if each.depth < entry.call.depth and _is_inside(entry.call, each)]
+            around.append(entry.call)
+            indent = "  " * min(len(around), DEEPEST_INDENT)
             yield f"{indent}{_title(entry)}"
             lines = [*_lines("in", entry.inputs), *_lines("" if entry.call.kind == "saved" else "out", entry.outputs)]
             width = max((len(label) for label, _ in lines), default=0)
             yield from (f"{indent}│ {label:{width}}  {text}" for label, text in lines)
+
+
+def _is_inside(call: RecordedCall, earlier: RecordedCall) -> bool:
+    """The calls that were not chosen are missing, so a deeper call need not be in the one before it."""
+    is_root = earlier.module == earlier.name
+    return earlier.kind == "module" and (is_root or f"{call.module}.".startswith(f"{earlier.module}."))
 
 
 def _title(entry: Entry) -> str:

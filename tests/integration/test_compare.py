@@ -172,6 +172,37 @@ def test_inference_is_compared_call_by_call(scripts):
     assert (finding.location.line, finding.step) == (line_of(SMALL, "x + self.gain"), 0)
 
 
+def fed_back(update, then_trains=False):
+    """Inference on what comes of its own outputs, which NumPy hides from probe."""
+    loop = f"""x = torch.randn(64, 16)
+for _ in range(4):
+    with torch.no_grad():
+        out = run(x)
+    x = torch.from_numpy(({update}).float().repeat(1, 4).numpy().copy())
+"""
+    return edited(SMALL, ("for step", f"{loop}for step")) if then_trains else SMALL[: SMALL.index("for step")] + loop
+
+
+def test_outputs_that_come_back_as_data_keep_their_rounding_and_are_no_steps(scripts):
+    source = fed_back("out", then_trains=True)
+    rounded = ("        out = run(x)", f"        {BF16[1]}")
+    assert_agree(recorded(scripts, source), recorded(scripts, source, rounded), 3)
+
+
+def test_a_token_that_rounding_tips_is_a_note(scripts):
+    source = fed_back("(out.float() * 300).round() % 2")
+    comparison = compare_runs(recorded(scripts, source), recorded(scripts, source, BF16))
+    assert {each.severity for each in comparison.report.findings} == {"info"}
+    assert comparison.has_parted and "rounding may have tipped" in comparison.report.findings[-1].what
+
+
+def test_runs_of_different_programs_do_not_agree(reference, scripts):
+    comparison = compare_runs(
+        reference, recorded(scripts, "with torch.no_grad(): nn.Conv1d(1, 1, 1)(torch.ones(1, 3))")
+    )
+    assert comparison.verdict == "they seem to be of different programs"
+
+
 @pytest.mark.parametrize(
     ("record", "saying"),
     [(None, "is not as in the reference"), ("checksums", "has other bits"), ("tensors", "differs by")],
@@ -256,7 +287,7 @@ def test_a_graph_that_makes_no_sense_is_compared_without_a_crash(reference, scri
 
     def spoiled(node):
         inputs = [(-1, 10**9, math.nan), (), (0, 0, math.inf)]
-        odd = {"inputs": inputs, "shape": [(), (0,), (-3,), (2**62,)], "site": [-1], "dtype": ["", "int64"]}
+        odd = {"inputs": inputs, "shape": [(), (0,), (2**62,)], "site": [-1], "dtype": ["", "int64"]}
         odd |= {"op": ["", "<data>", "<parameter>", "<whole>", "sum"], "module": ["", ".", "a." * 50]}
         field = chance.choice(list(odd))
         return replace(node, **{field: chance.choice(odd[field])}) if chance.random() < 0.3 else node

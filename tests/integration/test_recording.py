@@ -561,6 +561,15 @@ def test_show(scripts, capsys):
         probe_lsp.load("dropout", run.directory)[0].inputs[0]
 
 
+def test_show_indents_a_call_only_under_a_module_that_it_is_in(scripts, capsys):
+    source = "nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Sequential(nn.Tanh()))(torch.ones(2))"
+    for choice in ("record_ops", "record_modules"):
+        run = scripts.watched(source, record="structure", **{choice: "[Tt]anh"})
+        main(["show", str(run.directory), "--name", "tanh" if choice == "record_ops" else "Tanh"])
+        titles = [line for line in capsys.readouterr().out.splitlines() if "train.py" in line]
+        assert [len(line) - len(line.lstrip()) for line in titles] == [2, 2]
+
+
 def test_damage_costs_only_what_it_touches(scripts, capsys):
     run = scripts.watched(TRAINING, record="tensors", record_modules="head")
     [process] = layout.processes(run.directory)
@@ -571,7 +580,7 @@ def test_damage_costs_only_what_it_touches(scripts, capsys):
     with pytest.warns(match="damaged records"):
         loaded = probe_lsp.load("head", run.directory)
     assert len(loaded) == 4
-    with pytest.raises(TraceError, match="cannot read"):
+    with pytest.raises(TraceError, match=r"cannot .*safetensors"):
         loaded[0].inputs[0]
     assert main(["show", str(run.directory)]) == 0
     assert "damaged" in capsys.readouterr().err

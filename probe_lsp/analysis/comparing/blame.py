@@ -18,6 +18,7 @@ from probe_lsp.trace.records import Finding, Site
 
 MOST_PAIRS_LOOKED_BACK_ON = 8
 _LOOK_CLOSER = "to get the call's tensors, run the target again with `probe run --against REFERENCE`"
+SAME_DTYPES = "to compare further, use the same dtypes and kernels in both runs"
 _SEED = "seed both runs alike, and make the same random calls in the same order"
 
 
@@ -45,6 +46,10 @@ def finding_at(forward: Forward, node: int, teller: Teller, last_step: int | Non
     if ours.ops[node] == PARAMETER:
         return _weight_finding(forward, node, teller, differs, notes, last_step)
     if data := data_behind(forward, node):
+        if forward.may_have_tipped_its_data():
+            what = f"the data that comes in here {differs}: rounding may have tipped a choice made from earlier outputs"
+            site = forward.target.site(data[1])
+            return teller.tell("compare-rounding", site, what, SAME_DTYPES, severity="info", notes=notes)
         return data_finding(forward, data, teller, differs, notes)
     culprit = _culprit(forward, node, teller)
     is_ours = culprit.taken is forward.target
@@ -57,8 +62,7 @@ def finding_at(forward: Forward, node: int, teller: Teller, last_step: int | Non
     }
     if forward.is_choice(node) and culprit.is_paired and not verdict.arguments:
         what = f"rounding tipped {culprit.op} the other way, so the runs cannot be compared from here on"
-        remedy = "to compare further, use the same dtypes and kernels in both runs"
-        return teller.tell("compare-rounding", site, what, remedy, severity="info", notes=notes, **fields)
+        return teller.tell("compare-rounding", site, what, SAME_DTYPES, severity="info", notes=notes, **fields)
     if _drew_other_numbers(forward, node) and not verdict.arguments:
         what = f"{culprit.op} drew other random numbers than in the reference"
         notes.append(_random_state(forward))

@@ -10,7 +10,7 @@ from itertools import starmap
 from probe_lsp.analysis.comparing.alignment import Alignment
 from probe_lsp.analysis.comparing.backward import Backward, differing_gradients
 from probe_lsp.analysis.comparing.beginnings import Beginnings
-from probe_lsp.analysis.comparing.blame import finding_at, first_bits_finding, padding_finding
+from probe_lsp.analysis.comparing.blame import SAME_DTYPES, finding_at, first_bits_finding, padding_finding
 from probe_lsp.analysis.comparing.distance import FLOAT32, relative
 from probe_lsp.analysis.comparing.forward import (
     FLOOR,
@@ -35,7 +35,6 @@ LEAST_CARRIED_ERROR = 3e-3
 LEAP = 100
 # A row of zeros in place of an average is no small error.
 LEAST_PADDING_ERROR = 0.01
-_SAME_DTYPES = "to compare further, use the same dtypes and kernels in both runs"
 
 
 class StepComparison:
@@ -70,12 +69,13 @@ class Comparer:
         self._beginnings = Beginnings(reference, target)
         self._alignment: Alignment | None = None
         self.steps = self.deep_steps = 0
+        self._is_training = False
         self.has_parted = False
         # Whether all was the same bit for bit so far, as far as it was recorded.
         self.is_exact = True
         self.worst = 0.0
         self.paired_calls = 0
-        self._carried = self._worst_loss = 0.0
+        self._carried = self._fed_back = self._worst_loss = 0.0
         self._last: int | None = None
         self._last_deep: int | None = None
         self._has_told_bits = self._has_padding = False
@@ -88,6 +88,7 @@ class Comparer:
             beginnings.has_weights and not self.steps,
             beginnings.differing,
             self._measure,
+            self._fed_back,
         )
 
     def alignment(self, reference: Taken, target: Taken) -> Alignment:
@@ -116,6 +117,9 @@ class Comparer:
             what = f"only {'this run' if target.step.skipped else 'the reference'} skipped this step's update"
             findings.append(self._end(teller, f"{what}, so the runs cannot be compared from here on"))
         step.findings = findings
+        if target.step.training and not self._is_training:
+            # As in a report, the inference calls before the first step are no steps.
+            self._is_training, self.steps, self.deep_steps = True, 0, 0
         self.steps, self.deep_steps, self._last = self.steps + 1, self.deep_steps + step.is_deep, target.step.number
         self._last_deep = self._last if step.is_deep else self._last_deep
         self.is_exact = self.is_exact and not self._beginnings.is_rounded
@@ -145,7 +149,10 @@ class Comparer:
             yield self._end(teller, f"small errors have grown until the model's output differs {by_how_much(drift)}")
         elif not self.is_exact:
             self.worst = max(self.worst, drift)
-            self._carried = min(forward.worst, LARGEST_EXPLAINED) if step.target.step.training else self._carried
+            if step.target.step.training:
+                self._carried, self._fed_back = min(forward.worst, LARGEST_EXPLAINED), 0.0
+            else:
+                self._fed_back = max(self._fed_back, drift)
 
     def _divergences(self, step: StepComparison, teller: Teller) -> Iterator[Finding]:
         """The first of each kind. After a call that is to blame, only data that differs is a cause of its own."""
@@ -228,7 +235,7 @@ class Comparer:
 
     def _end(self, teller: Teller, what: str) -> Finding:
         self.has_parted = True
-        return teller.tell("compare-rounding", None, what, _SAME_DTYPES, severity="info")
+        return teller.tell("compare-rounding", None, what, SAME_DTYPES, severity="info")
 
 
 def _has_a_warning(findings: list[Finding]) -> bool:

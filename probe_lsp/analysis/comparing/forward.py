@@ -59,6 +59,8 @@ class Conditions:
     weights_agree: bool = False
     differing_weights: dict[str, tuple[int, ...]] = field(default_factory=dict)
     measure: Measure | None = None
+    # The error of earlier inference calls, whose outputs may come back as data: in generation, sampling or a rollout.
+    fed_back: float = 0.0
 
 
 @dataclass(slots=True)
@@ -89,7 +91,7 @@ class Forward:
         self.has_a_dump = self._theirs.is_imported or self._ours.is_imported
         # By the target's node.
         self.verdicts: dict[int, Verdict] = {}
-        self._ambient, self._matmul_roundoff = conditions.carried, conditions.product_roundoff
+        self._ambient, self._matmul_roundoff = max(conditions.carried, conditions.fed_back), conditions.product_roundoff
         for node in sorted(alignment.theirs):
             self.verdicts[node] = self._judge(node, alignment.theirs[node])
 
@@ -122,7 +124,9 @@ class Forward:
 
     def first_inexact(self) -> int | None:
         errors = ((node, each.error) for node, each in self.verdicts.items() if each.is_explained)
-        return next((node for node, error in errors if error > 0 and node in self.consequential), None)
+        return next(
+            (node for node, error in errors if 0 < error <= LARGEST_EXPLAINED and node in self.consequential), None
+        )
 
     def has_tipped(self) -> bool:
         """Whether rounding changed a choice that the results depend on, such as a router's."""
@@ -137,6 +141,10 @@ class Forward:
         """Whether the least error in its inputs may give another result, as in an argmax or a comparison."""
         is_discrete = not roundoff(self._ours.nodes[node].dtype) or self._ours.ops[node] in _STEPPED
         return is_discrete and self._ours.is_call(node) and self.verdicts[node].given > 0
+
+    def may_have_tipped_its_data(self) -> bool:
+        """Whether earlier outputs were far enough apart to lead to another token or action."""
+        return self._conditions.fed_back > FLOOR and not self.target.step.training
 
     def _is_known_weight(self, node: int) -> bool:
         """Whether it is one of the weights or buffers that differed from the start."""

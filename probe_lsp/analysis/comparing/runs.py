@@ -61,6 +61,8 @@ class Comparison:
     is_exact: bool
     # The largest error of a model's output that rounding explains.
     worst: float
+    # Whether they have deep steps in common, but no call.
+    are_unrelated: bool
 
     @property
     def extent(self) -> str:
@@ -73,6 +75,8 @@ class Comparison:
     def verdict(self) -> str:
         if self.has_parted:
             return "compared up to where the runs part"
+        if self.are_unrelated:
+            return "they seem to be of different programs"
         if self.is_exact:
             return "the runs agree exactly in all that was recorded"
         return "the runs agree within rounding" + f", their outputs to {self.worst:.1e}" * bool(self.worst)
@@ -99,9 +103,10 @@ def compare_runs(
                 break
     if not comparers:
         raise TraceError(f"the runs have no step in common: {_holds(reference)}, and {_holds(target)}")
-    if not any(each.deep_steps for each in comparers):
+    has_deep_steps = any(each.deep_steps for each in comparers)
+    if not has_deep_steps:
         gaps.append("calls, since no step is deep in both runs")
-    elif not any(each.paired_calls for each in comparers):
+    if are_unrelated := has_deep_steps and not any(each.paired_calls for each in comparers):
         gaps.append("calls, since the runs have none in common")
     for run in (reference, target):
         told = (gap for tail in run.tails.values() for gap in tail.summary.gaps)
@@ -121,6 +126,7 @@ def compare_runs(
         any(each.has_parted for each in comparers),
         all(each.is_exact for each in comparers),
         max(each.worst for each in comparers),
+        are_unrelated,
     )
 
 
