@@ -228,4 +228,4 @@ def test_a_step_of_a_dump_that_stays_unreadable_gives_one_message(editor, tmp_pa
     os.mkfifo(step / "dump.json")
     client = editor()
     [message] = client.until(lambda: client.messages)
-    assert "step0/rank/dump.json is no file" in message
+    assert "step0/rank/dump.json is a link, or no ordinary file" in message
