@@ -16,7 +16,7 @@ from probe_lsp.capture.models import Root
 from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
 from probe_lsp.capture.shards import can_be_made_whole
 from probe_lsp.capture.sites import Place
-from probe_lsp.capture.tape import LEAST_ALLOWANCE, Call
+from probe_lsp.capture.tape import LEAST_ALLOWANCE, LEAST_STREAK, Call, are_plain, frozen, opaques_in
 from probe_lsp.numerics import torch_internals as internals
 
 if TYPE_CHECKING:
@@ -50,16 +50,7 @@ class Calls:
         # Only a module without weights is held: it may be a temporary, and the others are too large.
         call = tape.open(None if root and is_model else function, name, self._sites.place(frame), args, kwargs)
         borrowed = root.borrowed_parameters() if root else []
-        may_defer = (
-            tape.defers
-            and root is not None
-            and root.calls > CALLS_TO_LEARN_FROM[-1]
-            and not root.habits.writes_inputs
-            and not borrowed
-            and call.modes[0]
-            and IMMUTABLE_ARGUMENTS.issuperset(map(type, (*args, *kwargs.values())))
-        )
-        if not may_defer:
+        if not (root and not borrowed and self._may_defer(call, root)):
             tape.link(call)
         if borrowed:
             call.borrowed = [(slot, tape.note(slot[0][slot[1]], call)) for slot in borrowed]
@@ -75,6 +66,23 @@ class Calls:
         deep = self._deep_steps.current
         call.is_deep = (deep is not None and self._wants_deep_call(call, deep)) or is_recorded
         return call
+
+    def may_put_off_checks(self) -> bool:
+        """Whether nothing needs the calls that have no gradient to be linked as they are made."""
+        session = self._session
+        return not (self._guard.pending or session.recording or session.perturber or self._options.on_fault == "pdb")
+
+    def _may_defer(self, call: Call, root: Root) -> bool:
+        tape = self._tape
+        if root.calls <= CALLS_TO_LEARN_FROM[-1] or root.habits.writes_inputs:
+            return False
+        if call.modes[0]:
+            return tape.defers and IMMUTABLE_ARGUMENTS.issuperset(map(type, (*call.args, *call.kwargs.values())))
+        if not (tape.defers or tape.streak >= LEAST_STREAK) or not self.may_put_off_checks():
+            return False
+        call.held = []
+        call.args, call.kwargs = frozen(call.args, call.held), frozen(call.kwargs, call.held)
+        return are_plain(call.held)
 
     def _enter_root(self, call: Call, root: Root, module: Module) -> None:
         call.root, call.name = root, root.name
@@ -118,8 +126,15 @@ class Calls:
         if call.is_deep and call.root and self._deep_steps.current:
             self._deep_steps.current.note_outputs(outputs)
         if not call.is_linked:
-            if any([each.requires_grad for each in outputs]) and not call.ran_backward:  # noqa: C419
-                self._tape.defer(call, outputs)
+            if any([each.requires_grad for each in outputs]):  # noqa: C419
+                if call.modes[0]:
+                    self._tape.defer(call, outputs)
+                    return
+            elif not call.modes[0] and self._guard.outputs_pass_at_once(call, _to_check(call, outputs)):
+                # An argument such as a cache will have changed by the time that the call is wanted.
+                if not opaques_in([call.args, call.kwargs]):
+                    self._tape.defer_without_gradient(call, call.held + outputs, outputs)
+                self._count_inference(call, outputs)
                 return
             self._tape.link(call)
         root, module = call.root, call.root.module() if call.root else None
@@ -137,25 +152,26 @@ class Calls:
     def _check_inference(self, call: Call, module: Module | None, outputs: list[Tensor]) -> bool:
         """Check what no backward pass will, and return whether there was any such output."""
         root = call.root
-        is_model = root is None or bool(root.parameter_names)
         if call.differentiable and (
             self._clock.has_trained or not root or module is None or self._looks_like_training(root, module)
         ):
             return False
         if call.ran_backward or call.name == "apply":
             return False
-        checked = [each for each in outputs if each.is_floating_point() and (is_model or not each.dim())]
-        is_checked = bool(checked) and (is_model or not call.modes[0])
-        if is_checked:
-            if self._session.perturber and is_model and not self._clock.has_trained:
+        if checked := _to_check(call, outputs):
+            if self._session.perturber and _is_model(call) and not self._clock.has_trained:
                 self._session.perturber.after_inference(call, checked)
             self._guard.check_outputs(call, checked, self._clock.step)
-        if is_model and outputs and not self._clock.has_trained:
+        self._count_inference(call, outputs)
+        return bool(checked)
+
+    def _count_inference(self, call: Call, outputs: list[Tensor]) -> None:
+        """Until the program trains, each call of a model is a step."""
+        if outputs and not self._clock.has_trained and _is_model(call):
             if self._calls_before_first_backward and self._models.idle_optimizers():
                 self._calls_before_first_backward -= 1
             else:
                 self._steps.end(training=False)
-        return is_checked
 
     def _wants_deep_call(self, call: Call, deep: DeepStep) -> bool:
         """A validation loop inside a deep step is sampled, not recorded whole."""
@@ -172,3 +188,14 @@ class Calls:
             self._guard.saw_fault |= self._session.triage.bad_scalar(
                 self._tape.use(tensor), self._clock.step, place, is_loss
             )
+
+
+def _is_model(call: Call) -> bool:
+    return call.root is None or bool(call.root.parameter_names)
+
+
+def _to_check(call: Call, outputs: list[Tensor]) -> list[Tensor]:
+    """Of a module without weights, only what may be a validation loss."""
+    if _is_model(call):
+        return [each for each in outputs if each.is_floating_point()]
+    return [] if call.modes[0] else [each for each in outputs if each.is_floating_point() and not each.dim()]

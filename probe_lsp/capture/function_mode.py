@@ -7,17 +7,18 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from probe_lsp.capture import ambient
 from probe_lsp.capture.camouflage import Callers, hide_frames
 from probe_lsp.capture.functions import Functions
 from probe_lsp.capture.gate import Function, Gate
-from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS, tensors_in
+from probe_lsp.capture.nests import IMMUTABLE_ARGUMENTS
+from probe_lsp.capture.short_way import ShortWay
 from probe_lsp.capture.sites import Place
-from probe_lsp.capture.traits import Role, Traits, known, learn
+from probe_lsp.capture.tape import LEAST_STREAK
+from probe_lsp.capture.traits import Role, known, learn
 from probe_lsp.numerics import torch_internals as internals
 
 _INERT, _COMPUTES, _READS, _WRITES = Role.INERT, Role.COMPUTES, Role.READS, Role.WRITES
@@ -29,7 +30,7 @@ class FunctionMode(TorchFunctionMode):
 
     def __init__(self, gate: Gate, functions: Functions) -> None:
         self._gate, self._functions, self._tape = gate, functions, gate.session.tape
-        self._callers = Callers(gate.session.sites)
+        self._callers, self._short_way = Callers(gate.session.sites), ShortWay(gate, functions)
 
     @internals.never_compiled
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,8 +48,11 @@ class FunctionMode(TorchFunctionMode):
                 return call(func, args, kwargs)
             if role is _READS:
                 result = call(func, args, kwargs)
-                is_ordinary_number = type(result) is float and result - result == 0
-                if gate.enclosing is None and (gate.session.guard.pending or not is_ordinary_number):
+                kind = type(result)
+                is_ordinary = (
+                    result - result == 0 if kind is float else kind is bool and not self._functions.is_testing()
+                )
+                if gate.enclosing is None and (gate.session.guard.pending or not is_ordinary):
                     self._record(self._functions.after_read, args[0], result, frame)
                 return result
             is_write = role is _WRITES or (kwargs and (kwargs.get("out") is not None or kwargs.get("inplace") is True))
@@ -59,20 +63,33 @@ class FunctionMode(TorchFunctionMode):
                 result = call(func, args, kwargs)
                 gate.safely(self._functions.after_inner, traits, args, kwargs, frame, place, pending, result)
                 return result
+            tape, short_way = self._tape, self._short_way
             if (
-                self._tape.defers
+                tape.defers
                 and role is _COMPUTES
                 and not is_write
                 and is_grad_enabled()
                 and IMMUTABLE_ARGUMENTS.issuperset(map(type, args))
                 and (not kwargs or IMMUTABLE_ARGUMENTS.issuperset(map(type, kwargs.values())))
             ):
-                return self._call_and_defer(call, func, traits, args, kwargs, place or self._place(frame))
-            pending = None
+                return short_way.call_in_training(call, func, traits, args, kwargs, place or self._place(frame))
+            is_short = (tape.defers or tape.streak >= LEAST_STREAK) and short_way.is_open()
+            pending = begun = None
             if is_write or traits.is_random:
-                pending = self._record(self._functions.before_outermost, func, traits, args, kwargs, frame)
+                if is_short:
+                    begun = short_way.begin(func, traits, args, kwargs, place or self._place(frame))
+                if not begun:
+                    pending = self._record(self._functions.before_outermost, func, traits, args, kwargs, frame)
             result = call(func, args, kwargs)
-            self._record(self._functions.after_outermost, func, traits, args, kwargs, frame, pending, result)
+            if begun:
+                short_way.end(traits, begun, result)
+            elif not (
+                is_short
+                and role is _COMPUTES
+                and not (is_write or traits.is_random)
+                and short_way.takes(func, traits, args, kwargs, place or self._place(frame), result)
+            ):
+                self._record(self._functions.after_outermost, func, traits, args, kwargs, frame, pending, result)
             return result
         except BaseException as error:
             hide_frames(error)
@@ -83,21 +100,3 @@ class FunctionMode(TorchFunctionMode):
 
     def _place(self, frame: FrameType) -> Place:
         return self._gate.session.sites.place(frame)
-
-    def _call_and_defer(
-        self, call: Function, func: Function, traits: Traits, args: Any, kwargs: Any, place: Place
-    ) -> Any:
-        """The short way through a plain training step, whose calls are rarely needed again."""
-        random = ambient.torch_random_states() if traits.is_random and not internals.is_capturing_cuda_graph() else None
-        result = call(func, args, kwargs)
-        try:
-            outputs = [result] if type(result) is Tensor else tensors_in(result)
-            if outputs and not (args and result is args[0]):
-                entry = self._tape.open(func, traits.name, place, args, kwargs)
-                entry.random, entry.is_outermost_function = random, True
-                self._tape.defer(entry, outputs)
-                if not traits.only_moves:
-                    self._functions.computed = True
-        except Exception as error:
-            self._gate.fail(error)
-        return result

@@ -17,11 +17,13 @@ from probe_lsp.capture.session import Session
 from probe_lsp.capture.sites import MOST_PLACES, Place
 from probe_lsp.capture.tape import Call
 from probe_lsp.capture.traits import Role, Traits, written_tensors
+from probe_lsp.capture.weight_writes import ALIASING
 from probe_lsp.numerics import torch_internals as internals
 
-_SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
-_FINITENESS_TESTS = ("isnan", "isinf", "isfinite")
+SUMS = ("add", "add_", "__add__", "__iadd__", "__radd__")
+FINITENESS_TESTS = ("isnan", "isinf", "isfinite")
 _DEEPEST_TEST = 3
+_CALLS_FROM_A_TEST_TO_ITS_ANSWER = 32
 
 
 class Pending:
@@ -54,6 +56,7 @@ class Functions:
         self._places_in_forwards: dict[tuple[int, int, Place], tuple[Place, CodeType]] = {}
         # Set whenever an outermost call does more than move values.
         self.computed = False
+        self._last_test = -math.inf
 
     # Outside any module
 
@@ -101,12 +104,23 @@ class Functions:
         uses_parameter = any([each.requires_grad and internals.is_leaf(each) for each in call.held])  # noqa: C419
         self._tape.finish(call, outputs, written)
         self.computed = self.computed or not traits.only_moves
+        if traits.name in FINITENESS_TESTS:
+            self.note_test()
+        elif traits.name in ALIASING and args:
+            self._tape.weights.note_alias(args[0], result)
         if uses_parameter and call.differentiable:
             session.steps.before_forward()
         if self._deep_steps.current or session.recording:
             self.after_inner(traits, args, kwargs, frame, call.place, pending, result)
         if not call.differentiable and call.floating and not outputs[0].dim():
             self._check_scalar(call, traits, outputs[0])
+
+    def note_test(self) -> None:
+        self._last_test = self._tape.order
+
+    def is_testing(self) -> bool:
+        """Whether one of the last few calls asked if a tensor is finite."""
+        return self._tape.order - self._last_test < _CALLS_FROM_A_TEST_TO_ITS_ANSWER
 
     def after_read(self, tensor: Tensor, value: Any, frame: FrameType) -> None:
         if self._session.guard.pending:
@@ -131,15 +145,19 @@ class Functions:
         """A validation loss, or a term of its running sum, which may be read only when the tape has moved on."""
         if traits.is_loss and not call.modes[0]:
             self._session.guard.check_outputs(call, [scalar], self._session.clock.step)
-        elif traits.name in _SUMS and type(scalar) is Tensor and scalar.is_cpu and _is_bad(scalar.item()):
-            self._session.calls.note_scalar(scalar, call.place)
+        elif traits.name in SUMS:
+            self.check_sum(scalar, call.place)
+
+    def check_sum(self, scalar: Tensor, place: Place) -> None:
+        if type(scalar) is Tensor and scalar.is_cpu and _is_bad(scalar.item()):
+            self._session.calls.note_scalar(scalar, place)
 
     def _tested_scalar(self, call: Call | None) -> Tensor | None:
         """The loss in `if torch.isnan(loss):`, which a program drops before any backward pass."""
         for _ in range(_DEEPEST_TEST):
             if call is None or not call.uses:
                 break
-            if call.name in _FINITENESS_TESTS:
+            if call.name in FINITENESS_TESTS:
                 return call.uses[0].value()
             call = call.uses[0].value.call
         return None

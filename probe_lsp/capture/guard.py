@@ -6,6 +6,7 @@ import math
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -157,8 +158,12 @@ class Guard:
             norms = ranks.units.added_to(norms, parameters, len(losses) + len(buffers))
         return ForwardCheck(step, norms, [], reach.calls, reach.roots, len(buffers), place, backward.seeds, parameters)
 
+    def outputs_pass_at_once(self, call: Call, outputs: list[Tensor]) -> bool:
+        """Check a call that is not linked. On False, `check_outputs` must follow."""
+        return _are_finite_on_cpu([*outputs, *(each for root in _training_roots(call) for each in root.buffers())])
+
     def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
-        roots = [call.root] if call.root and call.snapshot and call.snapshot.training else []
+        roots = _training_roots(call)
         buffers = [each for root in roots for each in root.buffers()]
         targets = [self._tape.use(each) for each in outputs]
         self._add(ForwardCheck(step, Norms([*outputs, *buffers]), targets, [call], roots, len(buffers), call.place))
@@ -184,8 +189,11 @@ class Guard:
 
     def check_written_weights(self, step: int, also_trained: bool = False) -> None:
         """Check the weights that the program itself has written to. A hand-written update may do so unseen."""
-        weights = self._tape.take_written_weights() + (self.trained_parameters() if also_trained else [])
+        weights = self._tape.weights.take() + (self.trained_parameters() if also_trained else [])
         tensors = list({id(each): each for each in weights if each is not None}.values())
+        if self._tape.backlog.entries and not self._triage.ranks and _are_finite_on_cpu(tensors):
+            self._baseline.note_writes(tensors, [])
+            return
         self._check_writes(step, tensors, [self._tape.take_last_write_to(each) for each in tensors], wait=False)
 
     def check_written_gradients(self, step: int) -> None:
@@ -310,6 +318,15 @@ class Guard:
             if count := len(root.parameter_names):
                 self._gradient_norms[root.parameter_set] = norms[start : start + count]
                 start += count
+
+
+def _training_roots(call: Call) -> list[Root]:
+    return [call.root] if call.root and call.snapshot and call.snapshot.training else []
+
+
+def _are_finite_on_cpu(tensors: Sequence[Tensor | None]) -> bool:
+    """A device is not waited for."""
+    return all([each is None or each.is_cpu for each in tensors]) and math.isfinite(sum(Norms(tensors).read()))  # noqa: C419
 
 
 def _release(check: ForwardCheck) -> None:

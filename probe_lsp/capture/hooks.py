@@ -125,7 +125,9 @@ class Hooks:
         return result
 
     def _on_swap(self, original: Function, args: Any, kwargs: Any) -> Any:
-        if any(isinstance(each, Tensor) and weakref.getweakrefcount(each) for each in (*args, *kwargs.values())):
+        tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        # A view in the backlog refers to its base.
+        if self.session.tape.backlog.entries or any(map(weakref.getweakrefcount, tensors)):
             self._gate.safely(self.session.forget_tensors)
         return self._gate.unwatched(original, args, kwargs)
 

@@ -21,7 +21,7 @@ from probe_lsp.capture.models import Models, Root, parameters_of
 from probe_lsp.capture.nests import tensors_in, with_tensors
 from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.sites import Sites, Stop
-from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, sources_of
+from probe_lsp.capture.tape import Call, Opaque, SideOutput, Tape, Use, ancestors, opaques_in, sources_of
 from probe_lsp.capture.tracker import MOST_SAVED_BYTES, MakeTracker
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.exhibits import Exhibit
@@ -167,7 +167,7 @@ class Replay:
             raise Refusal("probe did not see the calls that led to it")
         self._fence.preserve(self._callable(call) for call in calls)
         self._borrow_weights([call.root for call in calls if call.root and call.root.sharded_by])
-        self._fence.preserve(each.item for call in calls for each in _opaques([call.args, call.kwargs]))
+        self._fence.preserve(each.item for call in calls for each in opaques_in([call.args, call.kwargs]))
         self._fence.preserve(parameters_of(self._models.optimizers()))
         for name, is_parameter, tensor in self._models.named_tensors():
             self._tracker.name(tensor, "parameter" if is_parameter else "buffer", name)
@@ -403,13 +403,6 @@ def _leaves_of(losses: list[Tensor]) -> tuple[list[Tensor], bool]:
                 pending.append(node)
     leaves = [node.variable for node in seen if hasattr(node, "variable")]
     return leaves, any("Checkpoint" in type(node).__name__ for node in seen)
-
-
-def _opaques(item: Any) -> list[Opaque]:
-    if isinstance(item, Opaque):
-        return [item]
-    children = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()
-    return [opaque for child in children for opaque in _opaques(child)]
 
 
 def _rewind_cache(cache: Any, length: int) -> None:

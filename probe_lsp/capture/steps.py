@@ -35,13 +35,13 @@ class Steps:
             self._guard.resolve(wait=self._guard.has_pending_cache())
         if self._triage.has_suspect:
             self._triage.settle_suspect()
-        clock, has_written_weights = self._clock, bool(self._tape.written_weights)
+        clock, has_written_weights = self._clock, bool(self._tape.weights.written)
         if clock.has_backward and clock.was_updated_by_hand(has_written_weights):
             self._guard.resolve()
             self._guard.check_written_weights(clock.step, also_trained=True)
             self.end()
         elif has_written_weights and not clock.has_trained:
-            self._tape.take_written_weights()
+            self._tape.weights.take()
         elif has_written_weights:
             self._guard.check_written_weights(clock.step if clock.has_backward else clock.last_update[0])
         if self._session.ranks is None and not self._is_finishing:
@@ -66,7 +66,7 @@ class Steps:
         reach, place = guard.reach_of(backward), self._sites.place(backward.frame)
         # Its calls were dropped after an earlier backward pass, so this program's steps are not that plain.
         self._may_defer = self._may_defer and bool(reach.calls) and not backward.keeps_graph
-        is_late_boundary = clock.was_updated_by_hand(bool(self._tape.written_weights)) or clock.starts_an_iteration(
+        is_late_boundary = clock.was_updated_by_hand(bool(self._tape.weights.written)) or clock.starts_an_iteration(
             reach.parameters
         )
         if is_late_boundary:

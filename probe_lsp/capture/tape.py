@@ -17,9 +17,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from probe_lsp.capture import ambient
+from probe_lsp.capture.backlog import MOST_CALLS_KEPT, Backlog, memory_of
 from probe_lsp.capture.nests import ATOMS, is_cache, is_plain_data, tensors_in
 from probe_lsp.capture.sites import Place, Stop
+from probe_lsp.capture.weight_writes import WeightWrites
 from probe_lsp.numerics import torch_internals as internals
+from probe_lsp.numerics.flat import PLAIN_TYPES
 
 if TYPE_CHECKING:
     from probe_lsp.capture.habits import Slot, Snapshot
@@ -29,6 +32,10 @@ LEAST_ALLOWANCE = 4 << 20
 BYTES_OF_A_CALL = 1024
 BYTES_OF_A_RANDOM_STATE = 5056
 STEPS_KEPT = 2
+LEAST_STREAK = 64
+# As a use's version: a deferred call has since written to the tensor.
+_OVERWRITTEN = -1
+_NOTHING: list[Tensor] = []
 
 
 class SideOutput(NamedTuple):
@@ -134,30 +141,31 @@ class Tape:
         self.allowance = LEAST_ALLOWANCE
         self.writes: weakref.WeakKeyDictionary[torch.UntypedStorage, Call] = weakref.WeakKeyDictionary()
         self.has_new_writes = False
-        self.written_weights: dict[int, weakref.ref[Tensor]] = {}
+        self.weights = WeightWrites()
         self._module_calls: deque[weakref.ref[Call]] = deque(maxlen=64)
         # Set by the session for the steps in which calls may be deferred.
         self.defers = False
-        self._deferred: list[tuple[Call, list[Tensor], int]] = []
-        self._deferred_bytes = 0
+        # The calls without a gradient that were linked in a row. From `LEAST_STREAK` on, such calls are deferred.
+        self.streak = 0
+        self.backlog = Backlog()
         self._has_linked_gradient = False
         self._values: dict[int, Value] = {}
         self._ring: deque[Call] = deque()
         self._ring_bytes = 0
         self._undo_bytes = 0
-        self._order = 0
+        self.order = 0
         self._step = 0
         values = self._values
         self._on_death: Callable[[Any], object] = lambda value: values.pop(value.key, None)
 
     def open(self, function: Callable[..., Any] | None, name: str, place: Place, args: Any, kwargs: Any) -> Call:
         """A new call, to be either linked and then finished, or deferred."""
-        self._order += 1
-        return Call(function, name, place, args, kwargs, self._order, self._step)
+        self.order += 1
+        return Call(function, name, place, args, kwargs, self.order, self._step)
 
     def link(self, call: Call) -> None:
         """Put a `Use` in place of each tensor among the call's arguments."""
-        if self._deferred:
+        if self.backlog.entries:
             self._catch_up()
         if not call.is_linked:
             call.is_linked, call.uses, call.held = True, [], []
@@ -165,7 +173,7 @@ class Tape:
             call.kwargs = self.note(call.kwargs, call) if call.kwargs else {}
 
     def defer(self, call: Call, outputs: list[Tensor]) -> None:
-        """Keep a call with its tensors as they are. Linking costs more than all else, and is seldom needed."""
+        """Put a call of a plain training step in the backlog."""
         size = BYTES_OF_A_CALL
         for output in outputs:
             size += output.numel() * 4
@@ -175,28 +183,63 @@ class Tape:
         for each in call.args:
             if type(each) is Tensor and id(each) not in self._values:
                 size += each.numel() * 4
-        self._deferred.append((call, outputs, size))
-        self._deferred_bytes += size
-        if self._deferred_bytes > self.allowance:
+        backlog = self.backlog
+        backlog.entries.append((call, outputs, _NOTHING, size))
+        backlog.nbytes += size
+        if backlog.nbytes > self.allowance:
+            self._make_room()
+
+    def defer_without_gradient(
+        self, call: Call, tensors: list[Tensor], outputs: list[Tensor], written: list[Tensor] = _NOTHING
+    ) -> None:
+        """No backward pass will end such a call's stay, so the memory of all its `tensors` counts."""
+        backlog = self.backlog
+        try:
+            size = call.size + backlog.new_bytes_in(tensors)
+        except RuntimeError:
+            # A sparse tensor does not tell its size.
+            size = self.allowance + 1
+        backlog.entries.append((call, outputs, written, size))
+        backlog.nbytes += size
+        if size > self.allowance:
             self._catch_up()
+        elif backlog.nbytes > self.allowance or len(backlog.entries) > MOST_CALLS_KEPT:
+            self._make_room()
 
     def deferred_roots(self) -> list[Root] | None:
         """The root modules that were called with a gradient, if every call with one is still deferred."""
-        if not self._deferred or self._has_linked_gradient:
+        if not self.backlog.entries or self._has_linked_gradient:
             return None
-        roots = [call.root for call, _, _ in self._deferred if call.root and call.differentiable]
+        roots = [call.root for call, _, _, _ in self.backlog.entries if call.root and call.differentiable]
         return roots if len(roots) < 2 else list(dict.fromkeys(roots))
 
     def drop_deferred_with_gradient(self) -> None:
-        self._deferred = [entry for entry in self._deferred if not entry[0].differentiable]
+        self.backlog.entries = [entry for entry in self.backlog.entries if not entry[0].differentiable]
+
+    def _make_room(self) -> None:
+        if self.backlog.drop_oldest(self.allowance):
+            # What is older still would be replayed without the calls in between.
+            while self._ring:
+                self._evict()
+        if self.backlog.nbytes > self.allowance or len(self.backlog.entries) > MOST_CALLS_KEPT:
+            self._catch_up()
 
     def _catch_up(self) -> None:
-        deferred, self._deferred, self._deferred_bytes = self._deferred, [], 0
+        entries, streak, has_new_writes = self.backlog.entries, self.streak, self.has_new_writes
         with internals.functions_unobserved():
-            for call, outputs, _ in deferred:
+            writes_ahead = self.backlog.count_writes()
+            self.backlog.keep_only([])
+            for call, outputs, written, _ in entries:
                 call.differentiable = False
                 self.link(call)
-                self.finish(call, outputs)
+                for tensor, use in zip(call.held, call.uses, strict=True) if writes_ahead else ():
+                    if writes_ahead[memory_of(tensor)] > 0:
+                        use.version, use.write = _OVERWRITTEN, self.last_write_to(tensor)
+                writes_ahead.subtract(map(memory_of, written))
+                self._finish(call, outputs, written)
+        self.has_new_writes = has_new_writes
+        # A backlog that is needed this soon has saved nothing.
+        self.streak = min(self.streak, streak) if len(entries) >= LEAST_STREAK else 0
 
     def save_random_state(self, call: Call) -> None:
         call.random = ambient.torch_random_states()
@@ -208,17 +251,24 @@ class Tape:
         for target in targets:
             base = internals.base_of(target)
             base = target if base is None else base
-            if base.requires_grad or self.maker_of(base) or not internals.is_ordinary(target):
+            if base.requires_grad or not internals.is_ordinary(target):
                 continue
-            if self._undo_bytes + target.nbytes <= self.allowance // 2:
+            # A counter's maker is its last increment, which cannot be run again without this.
+            if target.nbytes > BYTES_OF_A_CALL:
+                is_made_here = self.maker_of(base) if call.is_linked else False
+                if is_made_here or self._undo_bytes + target.nbytes > self.allowance // 2:
+                    continue
                 self._undo_bytes += target.nbytes
-                call.size += target.nbytes
-                with internals.unobserved():
-                    call.undo = [*(call.undo or ()), (target, target.clone())]
+            call.size += target.nbytes
+            with internals.unobserved():
+                call.undo = [*(call.undo or ()), (target, target.clone())]
 
     def finish(self, call: Call, outputs: list[Tensor], written: Iterable[Tensor] = ()) -> None:
         for target in written:
-            self._note_written_weight(target)
+            self.weights.note_write(target)
+        self._finish(call, outputs, written)
+
+    def _finish(self, call: Call, outputs: list[Tensor], written: Iterable[Tensor]) -> None:
         if call.end_node > call.first_node:
             self._module_calls.appendleft(weakref.ref(call))
         for index, output in enumerate(outputs):
@@ -233,15 +283,16 @@ class Tape:
                 call.differentiable = call.differentiable or internals.node_of(target) is not None
         self._choose_what_to_hold(call)
         if call.differentiable:
-            self._has_linked_gradient = True
+            self._has_linked_gradient, self.streak = True, 0
         else:
+            self.streak += 1
             self._ring.append(call)
             self._ring_bytes += call.size
             while self._ring_bytes > self.allowance and self._ring:
                 self._evict()
 
     def use(self, tensor: Tensor) -> Use:
-        if self._deferred:
+        if self.backlog.entries:
             self._catch_up()
         value = self._values.get(id(tensor))
         # A sum of losses that is never detached would otherwise chain every step to the next.
@@ -253,16 +304,20 @@ class Tape:
         return Use(value, version, tensor.requires_grad, self.last_write_to(tensor) if version else None)
 
     def last_write_to(self, tensor: Tensor) -> Call | None:
+        if self.backlog.entries:
+            self._catch_up()
         return self.writes.get(tensor.untyped_storage()) if self.writes and internals.is_ordinary(tensor) else None
 
     def take_last_write_to(self, tensor: Tensor) -> Call | None:
         """Later calls will take the tensor as it is, and not look back past this write."""
+        if self.backlog.entries:
+            self._catch_up()
         return (
             self.writes.pop(tensor.untyped_storage(), None) if self.writes and internals.is_ordinary(tensor) else None
         )
 
     def maker_of(self, tensor: Tensor) -> Call | None:
-        if self._deferred:
+        if self.backlog.entries:
             self._catch_up()
         value = self._values.get(id(tensor))
         return value.call if value is not None and value.call is not None and value.call.live else None
@@ -273,8 +328,7 @@ class Tape:
 
     def next_step(self) -> None:
         # A batch may have been prepared a step ahead.
-        self._deferred = [entry for entry in self._deferred if entry[0].step == self._step]
-        self._deferred_bytes = sum([entry[2] for entry in self._deferred])
+        self.backlog.keep_only([entry for entry in self.backlog.entries if entry[0].step == self._step])
         self._step += 1
         self._undo_bytes, self._has_linked_gradient = 0, False
         while self._ring and self._ring[0].step <= self._step - STEPS_KEPT:
@@ -288,8 +342,8 @@ class Tape:
             call.release()
         self._values.clear()
         self._ring.clear()
-        self._deferred.clear()
-        self.written_weights.clear()
+        self.backlog.keep_only([])
+        self.weights.clear()
         self.writes.clear()
         self._ring_bytes = 0
 
@@ -299,19 +353,6 @@ class Tape:
             if (call := reference()) and call.live and call.first_node <= number < call.end_node:
                 return self._remember(tensor, call, SideOutput(node.name(), tensor.shape, number - call.first_node))
         return None
-
-    def _note_written_weight(self, target: Tensor) -> None:
-        aliases, maker = [target, internals.base_of(target)], self.maker_of(target)
-        while maker is not None and maker.name in ("data", "detach") and maker.uses:
-            aliases.append(maker.uses[0].value())
-            maker = maker.uses[0].value.call
-        for each in aliases:
-            if isinstance(each, Parameter):
-                self.written_weights[id(each)] = weakref.ref(each)
-
-    def take_written_weights(self) -> list[Tensor | None]:
-        written, self.written_weights = self.written_weights, {}
-        return [reference() for reference in written.values()]
 
     def _remember(self, tensor: Tensor, call: Call | None, index: int | SideOutput) -> Value:
         value = Value(tensor, self._on_death)
@@ -334,6 +375,8 @@ class Tape:
         if kind is dict:
             return {key: self.note(each, call) for key, each in item.items()}
         call.has_opaque_arguments = True
+        if kind is Opaque:
+            return item
         if is_cache(item):
             return Opaque(item, {}, int(item.get_seq_length()))
         return Opaque(item, {id(each): self.note(each, call) for each in tensors_in(item) if each.requires_grad}, None)
@@ -365,6 +408,37 @@ class Tape:
         call = self._ring.popleft()
         self._ring_bytes -= call.size
         call.release()
+
+
+def frozen(item: Any, tensors: list[Tensor]) -> Any:
+    """Arguments without a gradient, as they must be kept to be linked later. Their tensors are added to `tensors`."""
+    kind = type(item)
+    if kind is tuple or kind is list:
+        if is_plain_data(item):
+            return item
+        return kind([each if type(each) in ATOMS else frozen(each, tensors) for each in item])
+    if isinstance(item, Tensor):
+        tensors.append(item)
+    elif kind is dict:
+        return {key: frozen(each, tensors) for key, each in item.items()}
+    elif kind not in ATOMS:
+        return Opaque(item, {}, int(item.get_seq_length()) if is_cache(item) else None)
+    return item
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether their memory can be told, and nothing of the program's runs when they are looked at."""
+    for each in tensors:  # noqa: SIM110
+        if type(each) not in PLAIN_TYPES or not internals.has_storage(each):
+            return False
+    return True
+
+
+def opaques_in(item: Any) -> list[Opaque]:
+    if isinstance(item, Opaque):
+        return [item]
+    children = item.values() if type(item) is dict else item if type(item) in (list, tuple) else ()
+    return [opaque for child in children for opaque in opaques_in(child)]
 
 
 def ancestors(calls: Iterable[Call], follows: Callable[[Use], bool]) -> list[Call]:
