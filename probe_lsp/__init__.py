@@ -41,7 +41,8 @@ def start(
 ) -> str:
     """Watch this process's training and return the run's directory. Options and defaults are those of `probe run`.
 
-    If probe is already watching, as under `probe run`, that run goes on and its directory is returned.
+    Under `probe run`, that run goes on and its directory is returned. So does one that `start` began, unless this call
+    asks for something else.
     """
     against = against and os.fspath(against)
     options = {name: value for name, value in locals().items() if name != "dir"}
@@ -63,9 +64,13 @@ def watch(dir: str | os.PathLike[str] | None = None, **options: object) -> Itera
     from probe_lsp.capture import lifecycle
 
     was_watching = lifecycle.is_watching()
-    run = start(dir, **options)  # type: ignore[arg-type]
+    run = lifecycle.live_run() or start(dir, **options)  # type: ignore[arg-type]
     try:
         yield run
+    except Exception as error:
+        if not was_watching and (hooks := lifecycle.current()):
+            hooks.examine(error)
+        raise
     finally:
         if not was_watching:
             stop()

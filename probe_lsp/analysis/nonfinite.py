@@ -58,12 +58,15 @@ def explain_path(path: list[Event], birth: Birth, fault: Fault, severity: Severi
         site = origin.site
     places = _places(path, site)
     through = f" through {_abridge([short_place(place) for place in places])}" if places else ""
+    is_weights = fault.symptom in ("weight", "state")
+    # On the loss's own line, that it reached the loss goes without saying.
+    is_plain_to_see = not places and fate == "reached the loss"
     in_batch = next((event for event in path if event.rows), None)
     # Values that are born outside the batch, as in a weight or a covariance, go on to reach every row of it.
     is_everywhere = (
         in_batch is not None and in_batch is not origin and len(in_batch.rows or ()) == in_batch.output.shape[0]
     )
-    rows = in_batch.rows if in_batch and not is_everywhere and birth is not Birth.STORED else None
+    rows = in_batch.rows if in_batch and not is_everywhere and birth is not Birth.STORED and not is_weights else None
     arguments = origin.arguments if origin.forward_arguments is None else origin.forward_arguments
     return make_finding(
         rule,
@@ -76,7 +79,7 @@ def explain_path(path: list[Event], birth: Birth, fault: Fault, severity: Severi
         remedy=remedy,
         module=at.module,
         op=operators.canonical(at.op),
-        notes=[f"{fate}{through}", *fault.notes],
+        notes=fault.notes if is_plain_to_see else [f"{fate}{through}", *fault.notes],
         inputs=[each.operand for each in arguments if each.operand][:MOST_INPUTS] or [origin.output],
         rows=rows or [],
         related=[Related(place, "the non-finite values pass through here") for place in _ends(places)],
@@ -147,6 +150,7 @@ def _explain_unlocated(fault: Fault) -> Finding:
     phases: dict[str, Phase] = {"loss": "forward", "output": "forward", "crash": "forward", "gradient": "backward"}
     phase = phases.get(fault.symptom, "update")
     values = bad_values(fault.tensor) if fault.tensor else "NaN or Inf"
+    where = "on the way back to or through this call" if phase == "backward" else "in or before this call"
     return make_finding(
         f"nonfinite-{phase}",
         fault.step,
@@ -154,7 +158,7 @@ def _explain_unlocated(fault: Fault) -> Finding:
         fault.site,
         severity="error",
         phase=phase,
-        what=f"{values} in {_victim(fault)}, born in or before this call",
+        what=f"{values} in {_victim(fault)}, born {where}",
         remedy="run again with --deep always to get the exact expression",
         module=fault.module,
         exact=False,

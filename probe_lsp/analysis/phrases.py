@@ -7,6 +7,8 @@ import re
 
 from probe_lsp.trace.records import Location, Operand
 
+INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+
 
 def number(value: float) -> str:
     if not math.isfinite(value):
@@ -61,4 +63,4 @@ def short_place(location: Location) -> str:
 
 def library_place(location: Location) -> str:
     """The file from its package's name on."""
-    return re.split(r"(?:site|dist)-packages[/\\]", location.file)[-1] + f":{location.line}"
+    return INSTALLED.split(location.file)[-1] + f":{location.line}"

@@ -30,7 +30,11 @@ class Trends:
         places = (finding.location, finding.library)
         sites = {key for key, site in self._sites.items() if (site.user, site.library) == places}
         history = [(deep.step, self._inputs(graph, deep, sites, finding)) for graph, deep in self._history]
+        divides_by_zero = finding.op == "div" and len(finding.inputs) == 2 and finding.inputs[1].stats.zero
         for position, operand in enumerate(finding.inputs[: len(_ORDINALS)]):
+            # Then what is divided has no part in it.
+            if divides_by_zero and not position:
+                continue
             points = [(step, inputs[position]) for step, inputs in history if step < finding.step and inputs[position:]]
             subject = f"the {_ORDINALS[position]} input" if len(finding.inputs) > 1 else "the input"
             lows = [(step, -min(each.min for each in calls)) for step, calls in points]

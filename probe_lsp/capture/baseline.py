@@ -53,6 +53,12 @@ class Baseline:
         known = self._bad_from_birth.get(id(tensor))
         return known is not None and known() is tensor
 
+    def without_born_bad(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
+        """With None in place of each, since a model's mask would fail every check."""
+        if not self._bad_from_birth:
+            return tensors
+        return [None if each is not None and self.was_born_bad(each) else each for each in tensors]
+
     def gone_bad(self, tensors: list[Tensor | None]) -> list[Tensor]:
         bad = (tensors[position] for position in nonfinite_positions(Norms(tensors).read()))
         return [each for each in bad if each is not None and not self.was_born_bad(each)]

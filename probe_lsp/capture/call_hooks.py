@@ -1,7 +1,8 @@
-"""Hooks on the calls that are taken as a whole: of modules, compiled callables and autograd functions."""
+"""Hooks on the calls that are taken as a whole: of modules, compiled callables, autograd functions and transforms."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from threading import get_ident
@@ -33,6 +34,8 @@ class CallHooks:
         patches.replace(Module, "__call__", self._module_call(Module.__call__))
         patches.intercept(torch, "compile", self._on_compile)
         patches.replace(*internals.FUNCTION_APPLY, classmethod(intercept(internals.apply_function, self._on_apply)))
+        for owner, name, transform in internals.TRANSFORMS:
+            patches.intercept(owner, name, functools.partial(self._on_transform, transform))
 
     def _module_call(self, original: Function) -> Function:
         """As `intercept`, with a shorter way for the inner modules of a guarded step."""
@@ -70,6 +73,11 @@ class CallHooks:
         if self._gate.passing:
             return original(*args, **kwargs)
         return self._call(None, original.__get__(None, args[0]), "apply", args[1:], kwargs, sys._getframe(2))
+
+    def _on_transform(self, name: str, original: Function, args: Any, kwargs: Any) -> Any:
+        if self._gate.passing or self._gate.enclosing:
+            return original(*args, **kwargs)
+        return self._call(None, original, name, args, kwargs, sys._getframe(2))
 
     def _call(self, invoke: Function | None, callee: Any, name: str, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """`invoke` is torch's own `Module.__call__` if the callee is a module."""

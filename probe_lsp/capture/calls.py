@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 # Training takes at least four times the weights' memory, so this is about 1% of it.
 TAPE_BYTES_PER_WEIGHT_BYTE = 0.04
 MOST_DEEP_INFERENCE_CALLS_IN_A_STEP = 8
+# Autograd functions and transforms are no models.
+_PARTS_OF_A_PASS = ("apply", "vmap", "grad")
 
 
 class Calls:
@@ -40,15 +42,17 @@ class Calls:
     def enter(self, function: Callable[..., Any], name: str, args: Any, kwargs: Any, frame: FrameType) -> Call:
         """An outermost call of a module, a compiled callable or an autograd function."""
         self.failed = None
-        tape = self._tape
+        tape, place = self._tape, self._sites.place(frame)
         root = self._models.root(function) if isinstance(function, Module) else None
         is_model = root is None or bool(root.parameter_names)
         if is_model:
+            if self._steps.may_be_inference and name not in _PARTS_OF_A_PASS:
+                self._steps.end_inference()
             if root and self._clock.waits_in_vain():
                 self._steps.end()
             self._steps.before_forward()
         # Only a module without weights is held: it may be a temporary, and the others are too large.
-        call = tape.open(None if root and is_model else function, name, self._sites.place(frame), args, kwargs)
+        call = tape.open(None if root and is_model else function, name, place, args, kwargs)
         borrowed = root.borrowed_parameters() if root else []
         if not (root and not borrowed and self._may_defer(call, root)):
             tape.link(call)
@@ -90,6 +94,7 @@ class Calls:
             self._meet(root, module)
         if self._session.ranks:
             self._session.ranks.enter_root(root, module, call.place)
+        root.training_calls += module.training and call.modes[0]
         if not self._clock.has_trained and root.parameter_names and self._looks_like_training(root, module):
             self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
             if self._clock.step:
@@ -118,7 +123,7 @@ class Calls:
     def _looks_like_training(self, root: Root, module: Module) -> bool:
         if not torch.is_grad_enabled():
             return False
-        return (root.calls == 1 and module.training) or bool(self._models.idle_owners_of(root.parameters()))
+        return (root.training_calls == 1 and module.training) or bool(self._models.idle_owners_of(root.parameters()))
 
     def leave(self, call: Call, result: Any) -> None:
         outputs = tensors_in(result)
@@ -156,7 +161,7 @@ class Calls:
             self._clock.has_trained or not root or module is None or self._looks_like_training(root, module)
         ):
             return False
-        if call.ran_backward or call.name == "apply":
+        if call.ran_backward or (not root and call.name in _PARTS_OF_A_PASS):
             return False
         if checked := _to_check(call, outputs):
             if self._session.perturber and _is_model(call) and not self._clock.has_trained:
@@ -170,6 +175,8 @@ class Calls:
         if outputs and not self._clock.has_trained and _is_model(call):
             if self._calls_before_first_backward and self._models.idle_optimizers():
                 self._calls_before_first_backward -= 1
+            elif call.differentiable:
+                self._steps.may_be_inference = True
             else:
                 self._steps.end(training=False)
 

@@ -141,7 +141,7 @@ class Guard:
         buffers: list[Tensor | None] = []
         for root in reach.roots:
             parameters += root.parameters()
-            buffers += root.buffers()
+            buffers += self._baseline.without_born_bad(root.buffers())
         if others := self._models.optimized_outside(reach.roots) or reach.loose:
             parameters += others
             self._baseline.meet(others)
@@ -160,7 +160,8 @@ class Guard:
 
     def outputs_pass_at_once(self, call: Call, outputs: list[Tensor]) -> bool:
         """Check a call that is not linked. On False, `check_outputs` must follow."""
-        return _are_finite_on_cpu([*outputs, *(each for root in _training_roots(call) for each in root.buffers())])
+        buffers = [each for root in _training_roots(call) for each in root.buffers()]
+        return _are_finite_on_cpu([*outputs, *self._baseline.without_born_bad(buffers)])
 
     def check_outputs(self, call: Call, outputs: list[Tensor], step: int) -> None:
         roots = _training_roots(call)
@@ -196,8 +197,8 @@ class Guard:
             return
         self._check_writes(step, tensors, [self._tape.take_last_write_to(each) for each in tensors], wait=False)
 
-    def check_written_gradients(self, step: int) -> None:
-        gradients = [each.grad for each in self.trained_parameters() if each is not None and each.grad is not None]
+    def check_written_gradients(self, parameters: Sequence[Tensor | None], step: int) -> None:
+        gradients = [each.grad for each in parameters if each is not None and each.grad is not None]
         written = [(each, write) for each in gradients if (write := self._tape.take_last_write_to(each))]
         self._gradients_are_safe = self._gradients_are_safe and not written
         self._check_writes(step, [each for each, _ in written], [write for _, write in written], wait=True)

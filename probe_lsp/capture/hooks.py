@@ -28,6 +28,7 @@ from probe_lsp.capture.crashes import examine_crash
 from probe_lsp.capture.function_mode import FunctionMode
 from probe_lsp.capture.functions import Functions
 from probe_lsp.capture.gate import Function, Gate
+from probe_lsp.capture.notebook import running_shell
 from probe_lsp.capture.optimizer_hooks import OptimizerHooks
 from probe_lsp.capture.patches import Patches
 from probe_lsp.capture.session import Session
@@ -82,6 +83,10 @@ class Hooks:
         for owner, name in internals.BATCH_FETCHERS:
             patches.intercept(owner, name, self._on_fetch)
         patches.replace(sys, "excepthook", self._exception_hook(sys.excepthook))
+        if shell := running_shell():
+            for event, hook in (("pre_run_cell", self._before_cell), ("post_run_cell", self._after_cell)):
+                shell.events.register(event, hook)
+                patches.callback(shell.events.unregister, event, hook)
         patches.handles.append(register_module_module_registration_hook(self._on_child))
         patches.handles.append(register_module_parameter_registration_hook(self._on_parameter))
 
@@ -102,6 +107,21 @@ class Hooks:
             self.uninstall()
             self.session.release()
             self.session.recorder.close(goes_on)
+
+    def examine(self, error: BaseException | None) -> None:
+        """The program, a watched block or a cell has ended, perhaps in an error that a NaN caused."""
+        if isinstance(error, Exception):
+            with suppress(SystemExit):
+                self._gate.safely(examine_crash, self.session, error)
+
+    def _before_cell(self, _: object) -> None:
+        self._gate.safely(self.session.investigator.begin_cell)
+
+    def _after_cell(self, result: Any) -> None:
+        """What a cell has caused is shown under that cell."""
+        self.examine(result and result.error_in_exec)
+        with suppress(SystemExit):
+            self._gate.safely(self.session.steps.pause)
 
     def _abandon(self) -> None:
         # The registered hooks stay, idle: torch may be walking their list right now.
@@ -146,8 +166,6 @@ class Hooks:
             for each in chain_of(error):
                 hide_frames(each)
             original(kind, error, error.__traceback__)
-            if isinstance(error, Exception):
-                with suppress(SystemExit):
-                    self._gate.safely(examine_crash, self.session, error)
+            self.examine(error)
 
         return excepthook

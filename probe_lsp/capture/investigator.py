@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Hashable
@@ -15,6 +16,8 @@ from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.analysis.evidence import Fault
 from probe_lsp.analysis.nonfinite import Explanation, explain
 from probe_lsp.analysis.origin import Birth
+from probe_lsp.analysis.phrases import short_place
+from probe_lsp.analysis.text import printable
 from probe_lsp.capture.blame import Standing
 from probe_lsp.capture.debugger import open_debugger
 from probe_lsp.capture.models import Models
@@ -70,6 +73,12 @@ class Investigator:
         self._unlocated: dict[Hashable, str] = {}
         # Each finding's standing among the ranks, and whether it is shown as an error.
         self._published: dict[str, tuple[Standing, bool]] = {}
+        self._headlines: dict[str, str] = {}
+        self._from_earlier_cells: dict[str, str] = {}
+
+    def begin_cell(self) -> None:
+        """In a notebook the same call may now run other code, and silence would say that a fault is mended."""
+        self._replays, self._from_earlier_cells = 0, dict(self._headlines)
 
     @property
     def ranks(self) -> Ranks | None:
@@ -95,7 +104,7 @@ class Investigator:
         elif request and not self._may_replay(signature):
             outcome.obstacle = "the replays that probe allows itself in a run are used up"
         elif request:
-            outcome = self._run_replay(request, ranks=self.ranks)
+            outcome = self._replay_fault(request)
         fault.events, fault.sink, fault.obstacle = outcome.events, outcome.sink, outcome.obstacle
         fault.notes += outcome.notes
         for event, stored in outcome.stored_tensors.items():
@@ -125,6 +134,8 @@ class Investigator:
 
     def repeat(self, finding: str, step: int) -> None:
         self._recorder.add(Repeat(finding, step))
+        if headline := self._from_earlier_cells.pop(finding, None):
+            say(f"probe: {headline} is there again, in step {step}")
         self._claim(finding)
 
     def publish(self, verdict: Verdict, exhibit: Exhibit | None = None) -> str | None:
@@ -160,6 +171,9 @@ class Investigator:
         shown = self._recorder.as_shown(finding)
         is_error = shown is not None and shown.severity == "error"
         self._published[finding.id] = (standing, is_error)
+        if is_error:
+            where = f" {short_place(finding.location)}" if finding.location else ""
+            self._headlines[finding.id] = printable(f"error[{finding.rule}]{where} from step {finding.step}")
         self._claim(finding.id)
         self._stop_if_asked(fault, is_error)
         if is_error and self._options.on_fault == "pdb":
@@ -193,6 +207,14 @@ class Investigator:
         if not self._options.replay or not (self._replays < FREE_REPLAYS or self._has_time_to_replay()):
             return None
         return self._run_replay(request, make_tracker)
+
+    def _replay_fault(self, request: Request) -> Outcome:
+        """What an update overwrote is lost. Huge values in its place would overflow whatever the cause was."""
+        if request.phase == "update" and not self.ranks:
+            outcome = self._run_replay(dataclasses.replace(request, keeps_size=False))
+            if outcome.sink is not None or not outcome.completed:
+                return outcome
+        return self._run_replay(request, ranks=self.ranks)
 
     def _run_replay(self, request: Request, make_tracker: MakeTracker = Tracker, ranks: Ranks | None = None) -> Outcome:
         started = time.monotonic()

@@ -22,6 +22,8 @@ from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
 
 _hooks: Hooks | None = None
+# What `start` was given, if it began the run.
+_choices: dict[str, object] | None = None
 _inherited: list[Hooks] = []
 
 
@@ -30,19 +32,28 @@ def is_watching() -> bool:
     return _hooks is not None and _hooks.installed and not _hooks.session.options.attached
 
 
+def live_run() -> str | None:
+    return _hooks.session.options.run if _hooks and is_watching() else None
+
+
 def current() -> Hooks | None:
     return _hooks if _hooks and _hooks.installed else None
 
 
 def start_new_run(directory: str | os.PathLike[str] | None, **chosen: str | int | bool | None) -> str:
+    """A run that the program began goes on too, unless it now makes other choices."""
+    global _choices
     settings = load_settings(os.curdir)
     run = layout.new_run_path(settings.dir if directory is None else directory)
     options = settings.options(run=str(run), project=os.getcwd(), **chosen)
-    if _hooks and is_watching():
+    given = {**chosen, "dir": directory and os.fspath(directory)}
+    choices: dict[str, object] = {name: each for name, each in given.items() if each is not None}
+    if _hooks and is_watching() and (_choices is None or choices.items() <= _choices.items()):
         return _hooks.session.options.run
     if mistake := within(SECONDS_OF_GRACE, lambda: _create_run(run, options.share)):
         raise mistake
     _adopt_optimizers(_start(options), None)
+    _choices = choices
     return options.run
 
 
@@ -68,8 +79,8 @@ def start_from_environment() -> None:
 
 
 def stop(stepped: Optimizer | None = None, goes_on: bool = False) -> None:
-    global _hooks
-    hooks, _hooks = _hooks, None
+    global _hooks, _choices
+    hooks, _hooks, _choices = _hooks, None, None
     if hooks:
         hooks.close(stepped, goes_on)
 

@@ -35,7 +35,7 @@ class Root:
     def __init__(self, module: Module, name: str, on_death: Callable[[Any], object]) -> None:
         self.module = weakref.ref(module, on_death)
         self.name = name
-        self.calls = 0
+        self.calls = self.training_calls = 0
         self.habits = Habits()
         self.paths: dict[int, str] = {}
         self.parameter_names: list[str] = []

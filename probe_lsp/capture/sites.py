@@ -15,6 +15,8 @@ from types import CodeType, FrameType
 import torch
 
 import probe_lsp
+from probe_lsp.analysis.phrases import INSTALLED
+from probe_lsp.capture import notebook
 from probe_lsp.trace.framing import storable
 from probe_lsp.trace.records import LARGEST_SOURCE, Location, Record, Site, Source
 
@@ -25,7 +27,6 @@ PROBE_DIRECTORY = os.path.dirname(probe_lsp.__file__) + os.sep
 _TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"<(frozen |eval_with_key|string>)|.*[/\\]torchinductor_")
 
 Instruction = tuple[CodeType, int]
@@ -45,7 +46,7 @@ def owner_of(file: str, module_name: str | None = None) -> Owner:
         return Owner.USER
     if file.startswith((_TORCH_DIRECTORY, PROBE_DIRECTORY)) or _GENERATED.match(file):
         return Owner.MACHINERY
-    if _INSTALLED.search(file):
+    if INSTALLED.search(file):
         return Owner.LIBRARY
     return Owner.MACHINERY if file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) else Owner.USER
 
@@ -65,7 +66,8 @@ class Sites:
         self._define = define
         self._owners: dict[str, Owner] = {}
         self._lines: dict[str, list[str]] = {}
-        self._stored: set[str] = set()
+        # By the name that locations give the file.
+        self._located: dict[str, list[str]] = {}
         # By the code's id, which is faster than its hash; the place keeps the code alive.
         self._places: dict[tuple[int, ...], Place] = {}
         self.by_id: dict[int, Site] = {}
@@ -133,31 +135,35 @@ class Sites:
         return self._lines[file]
 
     def lines_at(self, location: Location) -> list[str]:
-        file = next((each for each in list(self._lines) if _recorded_name(each) == location.file), "")
-        return self._lines.get(file, [])[location.line - 1 : location.end_line]
+        return self._located.get(location.file, [])[location.line - 1 : location.end_line]
 
     def _locate(self, code: CodeType, offset: int) -> Location:
-        lines = self.snapshot(code.co_filename)
+        file, shift = code.co_filename, 0
+        if cell := notebook.timed_cell(code):
+            file, shift = cell[0], 1
+            self._lines[file] = cell[1]
+        lines = self.snapshot(file)
         first, last, start, end = next(islice(code.co_positions(), offset // 2, None))
         first = first or code.co_firstlineno
-        last = last or first
+        first, last = first + shift, (last or first) + shift
         first_text, last_text = (lines[n - 1].rstrip("\r\n") if n <= len(lines) else "" for n in (first, last))
         column = len(first_text) - len(first_text.lstrip()) if start is None else _characters(first_text, start)
         end_column = len(last_text) if end is None else _characters(last_text, end)
-        return self.location(code.co_filename, first, column, last, end_column)
+        return self.location(file, first, column, last, end_column)
 
     def location(self, path: str, line: int, start: int, end_line: int, end: int) -> Location:
         """`start` and `end` count characters from 0. The file's text is stored with its first location."""
         lines, file = self.snapshot(path), _recorded_name(path)
-        if file not in self._stored and 0 < sum(map(len, lines)) <= LARGEST_SOURCE:
-            self._stored.add(file)
-            self._define(Source(file, zlib.compress(storable("".join(lines)).encode())))
+        if file not in self._located:
+            self._located[file] = lines
+            if 0 < sum(map(len, lines)) <= LARGEST_SOURCE:
+                self._define(Source(file, zlib.compress(storable("".join(lines)).encode())))
         text = lines[line - 1].rstrip("\r\n") if line <= len(lines) else ""
         return Location(file, line, start + 1, end_line, end + 1, storable(text[:LONGEST_LINE]))
 
 
 def _recorded_name(file: str) -> str:
-    return storable(file if file.startswith("<") else os.path.abspath(file))
+    return notebook.name_of_cell(file) or storable(file if file.startswith("<") else os.path.abspath(file))
 
 
 def _characters(line: str, utf8_bytes: int) -> int:

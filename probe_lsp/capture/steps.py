@@ -26,6 +26,8 @@ class Steps:
         self._deep_steps, self._weights = session.deep_steps, session.weights
         self.began = time.monotonic()
         self._has_begun = self._is_finishing = False
+        # The last call of a model had a gradient. It was inference if the next comes before any backward pass.
+        self.may_be_inference = False
         self._may_defer = session.options.on_fault == "continue"
 
     def before_forward(self) -> None:
@@ -72,6 +74,7 @@ class Steps:
         if is_late_boundary:
             self.end(is_late=True)
         clock.begin_training()
+        self.may_be_inference = False
         self._recorder.start()
         if self._session.perturber:
             self._session.perturber.after_backward(backward, reach, place)
@@ -104,9 +107,11 @@ class Steps:
         self._clock.note_optimizer_hook()
         if self._guard.pending:
             self._guard.resolve()
-        if self._tape.has_new_writes and self._clock.has_backward:
+        if self._tape.has_new_writes:
             self._tape.has_new_writes = False
-            self._guard.check_written_gradients(self._clock.step)
+            # Gradients from torch.func come by no backward pass.
+            parameters = self._guard.trained_parameters() if self._clock.has_backward else parameters_of([optimizer])
+            self._guard.check_written_gradients(parameters, self._clock.step)
         if self._weights.look:
             self._weights.before_optimizer_step(optimizer, self._clock.stepped_last_time(optimizer))
         if not under_scaler:
@@ -165,9 +170,23 @@ class Steps:
             self._session.alarms.looks = 0
         self._deep_steps.begin(step + 1)
 
+    def end_inference(self) -> None:
+        if self.may_be_inference and not self._clock.has_trained:
+            self.end(training=False)
+        self.may_be_inference = False
+
+    def pause(self) -> None:
+        """The program is waiting for its user, who should see what has been found so far."""
+        self._guard.resolve()
+        if self._triage.has_suspect:
+            self._triage.settle_suspect()
+        if self._has_begun:
+            self._recorder.drain()
+
     def finish(self) -> None:
         self._has_begun = self._is_finishing = True
         self._guard.resolve()
+        self.end_inference()
         self.before_forward()
         if self._clock.has_trained:
             self._guard.resolve()

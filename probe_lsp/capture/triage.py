@@ -20,7 +20,7 @@ from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.recorder import rank_and_world_size
 from probe_lsp.capture.replay import Request
 from probe_lsp.capture.sites import Place, Sites
-from probe_lsp.capture.tape import Use, ancestors, sources_of
+from probe_lsp.capture.tape import Call, Use, ancestors, sources_of
 from probe_lsp.capture.unit_checks import WithLocalGradients
 from probe_lsp.capture.update_triage import UpdateTriage
 
@@ -176,6 +176,8 @@ class Triage:
         calls = [call for call in check.calls if call.root and call.root.parameter_names] or check.calls
         # Without a replay, the best guess is the last model that was called; a bad gradient shows in `backward`.
         call = calls[-1] if calls else check.enclosing
+        if symptom == "loss" and check.calls and not check.enclosing and not self.ranks:
+            call = _first_call_seen_bad(check.calls)
         site = self._sites.site(call.place if call else check.place)
         operand = None if tensor is None else operand_of(tensor)
         operand = operand if operand and operand.stats.nonfinite else None
@@ -225,6 +227,15 @@ class Triage:
                 # Another model's weights, as when a spoiled generator feeds its critic.
                 return self.updates.finding_behind([outcome.stored_tensors.get(origin)])
         return None
+
+
+def _first_call_seen_bad(calls: list[Call]) -> Call:
+    """Of those whose outputs are still there, or else the one that made the loss. -Inf may be a mask."""
+    values = {use.value: use.value.call for call in calls for use in call.uses if use.requires_grad and use.value.call}
+    for value, maker in sorted(values.items(), key=lambda pair: pair[1].order):
+        if (tensor := value()) is not None and ((stats := operand_of(tensor).stats).nan or stats.posinf):
+            return maker
+    return calls[-1]
 
 
 def _named_buffers(check: ForwardCheck) -> dict[str, Tensor | None]:

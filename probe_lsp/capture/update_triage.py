@@ -35,6 +35,7 @@ class UpdateTriage:
         positions = [each for each in positions if not self._baseline.was_born_bad(check.tensors[each])]
         bad = [check.tensors[position] for position in positions]
         if not bad or self._is_consequence(check.step):
+            self._baseline.blame_weights(bad)
             return bool(bad)
         if finding := self._baseline.blame_for(bad):
             self._investigator.repeat(finding, check.step)

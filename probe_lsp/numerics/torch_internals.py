@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch._functorch import apis, eager_transforms
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils.data import _utils as data_utils
@@ -110,6 +111,7 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
 # `Function.apply` reaches C++ through this class, so a patch here also catches `alias = MyFunction.apply`.
 FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+TRANSFORMS = [(apis, "vmap_impl", "vmap"), (eager_transforms, "grad_and_value_impl", "grad")]
 BATCH_FETCHERS = [(data_utils.fetch._MapDatasetFetcher, "fetch"), (data_utils.fetch._IterableDatasetFetcher, "fetch")]
 apply_function: Callable[..., Any] = _C._FunctionBase.__dict__["apply"]
 
