@@ -63,6 +63,12 @@ class Gate:
         if was_on and self.is_open:
             internals.insert_function_mode(self.mode)
 
+    def reset(self) -> None:
+        """No call is running."""
+        self.enclosing, self.passing = None, False
+        self.suspend()
+        self.resume(was_on=True)
+
     def is_watchable(self) -> bool:
         """Whether the tensors at hand are the watched thread's own, and real."""
         if get_ident() != self.thread_id or not internals.is_plain_eager():

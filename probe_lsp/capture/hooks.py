@@ -73,7 +73,7 @@ class Hooks:
             self._gate.watch_this_thread()
 
     def _install(self, patches: Patches) -> None:
-        optimizer_hooks = OptimizerHooks(self._gate)
+        optimizer_hooks = self._optimizer_hooks = OptimizerHooks(self._gate)
         optimizer_hooks.install(patches)
         CallHooks(self._gate, self._functions, optimizer_hooks.recover).install(patches)
         BackwardHook(self._gate).install(patches)
@@ -115,6 +115,10 @@ class Hooks:
                 self._gate.safely(examine_crash, self.session, error)
 
     def _before_cell(self, _: object) -> None:
+        """The last cell may have been interrupted at any point, also in the middle of a hook."""
+        if self._gate.is_open and get_ident() == self._gate.thread_id:
+            self._optimizer_hooks.recover()
+            self._gate.reset()
         self._gate.safely(self.session.investigator.begin_cell)
 
     def _after_cell(self, result: Any) -> None:

@@ -82,3 +82,20 @@ def test_a_second_start_begins_a_new_run_only_for_other_choices(cell):
     assert "details: probe report" in cell("probe_lsp.start(deep='never', on_fault='stop')")[1]
     assert "stopping at step 4" in cell(BUILD + TRAIN)[1]
     cell("probe_lsp.start(deep='never', on_fault='continue')")
+
+
+def test_an_interrupt_in_the_middle_of_a_hook_does_not_blind_probe(cell):
+    interrupted = """
+import sys
+def interrupt(frame, event, result):
+    if event == "return" and frame.f_code.co_name == "remove_function_mode":
+        sys.setprofile(None)
+        raise KeyboardInterrupt
+layer = nn.Linear(4, 4)
+sys.setprofile(interrupt)
+layer(torch.ones(4))
+"""
+    cell(interrupted)
+    number, printed = cell("layer(torch.ones(4)).abs().neg().sqrt().sum().backward()")
+    assert f"<cell In[{number}]>:1:1" in printed
+    assert "sqrt made 4 NaN" in printed
