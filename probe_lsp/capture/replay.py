@@ -48,7 +48,7 @@ class Request:
     victims: Callable[[], Sequence[Tensor | None]] | None = None
     # Tensors that the faulty step itself spoiled, and that must be made finite for it to be repeated.
     spoiled: Sequence[Tensor] = ()
-    # Whether their infinities become the largest finite values, as for a weight that grew and grew, or zeros.
+    # Whether their infinities become the largest finite values, as for a weight that grew and grew, or 1 and -1.
     keeps_size: bool = True
     phase: Phase = "forward"
     backward_is_ahead: bool = False
@@ -175,7 +175,9 @@ class Replay:
             self._tracker.name(tensor, "parameter" if is_parameter else "buffer", name)
         for tensor in request.spoiled:
             with internals.unobserved():
-                self._fence.overwrite(tensor, tensor.nan_to_num() if request.keeps_size else tensor.nan_to_num(0, 0, 0))
+                self._fence.overwrite(
+                    tensor, tensor.nan_to_num() if request.keeps_size else tensor.nan_to_num(0, 1, -1)
+                )
         for call in sorted(rewinds, key=lambda call: -call.order):
             for target, content in call.undo or ():
                 self._fence.overwrite(target, content)

@@ -110,7 +110,7 @@ class PrecisionDebugger:
         if translation.seed:
             seed_all(*translation.seed)
         was_watching = lifecycle.is_watching()
-        run = probe_lsp.start(translation.dump_path or None, **translation.options)
+        run = lifecycle.live_run() or probe_lsp.start(translation.dump_path or None, **translation.options)
         hooks = lifecycle.current()
         assert hooks is not None
         driver = PrecisionDebugger._driver = _Driver(hooks, MsprobeChooser(translation))
