@@ -17,6 +17,7 @@ from probe_lsp.trace.thinning import thin
 SEGMENTS_IN_THE_LIMIT = 16
 # Nothing is appended while a segment is thinned, which must take well under a second.
 LARGEST_SEGMENT = 4 << 20
+MOST_RECORDS_IN_A_SEGMENT = 20_000
 SHARE_FOR_TENSORS = 0.25
 SECONDS_BETWEEN_INDEXES = 5.0
 
@@ -84,13 +85,14 @@ class TraceWriter:
     def _begin_segment(self, number: int) -> None:
         # Others tell by this open file that the process is watched.
         self._sign = FileIO(os.open(layout.segment_path(self.process, number), os.O_RDONLY | os.O_CREAT, 0o666))
-        self._unwritten = bytearray(PREAMBLE)
+        self._unwritten, self._records_in_segment = bytearray(PREAMBLE), 0
         self._summary.segment, self._summary.offset = number, len(PREAMBLE)
         self._graph_is_in_segment = False
 
     def _take(self, record: Record) -> None:
         content = frame(record)
         self._unwritten += content
+        self._records_in_segment += 1
         self._summary.offset += len(content)
         self._summary.add(record)
 
@@ -110,7 +112,7 @@ class TraceWriter:
 
     def _roll_over_if_due(self) -> None:
         finished, size, sign = self._summary.segment, self._summary.offset, self._sign
-        if size < self._segment_size:
+        if size < self._segment_size and self._records_in_segment < MOST_RECORDS_IN_A_SEGMENT:
             return
         self._flush()
         self._make_room()
@@ -121,12 +123,12 @@ class TraceWriter:
 
     def _make_room(self) -> None:
         room = self._max_size - self._tensor_bytes - self._set_aside - 2 * self._segment_size
-        youth = self._max_size // self._segment_size
         while self._times_thinned and sum(self._finished_sizes.values()) > room:
             # The index must point past a segment before that segment is rewritten.
             if self._indexed_segment < self._summary.segment:
                 self._write_index()
             # Each thinning counts as so much youth, which leaves history ever sparser with age.
+            youth = self._max_size // max(1, *self._finished_sizes.values())
             number = min(self._times_thinned, key=lambda n: n + self._times_thinned[n] * youth)
             before = self._finished_sizes[number]
             self._finished_sizes[number] = self._thin(layout.segment_path(self.process, number))

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from ranks import wait_until
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _DETACH = 2
@@ -39,7 +40,7 @@ def _unmount(folder):
 def _tmpfs(folder):
     try:
         _mount("tmpfs", folder, "size=8m")
-    except PermissionError:
+    except OSError:
         pytest.skip("mounts are not allowed here")
     try:
         yield
@@ -81,8 +82,8 @@ def full(dumps, _):
 def read_only(dumps, _):
     def remount(flags):
         # It is refused while a file is open for writing.
-        while subprocess.run(["mount", "-o", f"remount,{flags}", dumps], capture_output=True).returncode:
-            pass
+        command = ["mount", "-o", f"remount,{flags}", dumps]
+        wait_until(lambda: subprocess.run(command, capture_output=True).returncode == 0)
 
     with _tmpfs(dumps):
         yield lambda: remount("ro"), lambda: remount("rw")

@@ -85,7 +85,17 @@ def test_under_torchrun(scripts, tmp_path, monkeypatch):
     for name, value in (ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-id=s3cr3t-id"]
-    probe = [sys.executable, "-m", "probe_lsp", "run", "--record=statistics", "--", sys.executable, "-m"]
+    probe = [
+        sys.executable,
+        "-m",
+        "probe_lsp",
+        "run",
+        "--record=statistics",
+        "--record-steps=1",
+        "--",
+        sys.executable,
+        "-m",
+    ]
     command = [*in_a_network_of_its_own(), *probe, *torchrun, scripts.write(CARELESS), *ARGUMENTS]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
     assert_keeps_no_secret(tmp_path / ".probe")
