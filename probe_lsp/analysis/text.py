@@ -73,7 +73,8 @@ class Printer:
         when = f"step {finding.step}"
         if finding.count > 1:
             when += f" (seen in {finding.count:,} steps, last in {finding.last_step})"
-        context = [when, f"rank {finding.rank}" if self._show_ranks else None, finding.module]
+        module = f"module {finding.module}" if finding.module and finding.module[0].isdigit() else finding.module
+        context = [when, f"rank {finding.rank}" if self._show_ranks else None, module]
         place = finding.location
         where = f" {self._short(place.file)}:{place.line}:{place.column}" if place else ""
         label = self._styled(f"{finding.severity}[{finding.rule}]", finding.severity)

@@ -29,7 +29,8 @@ from fuzz import mutations
 
 from probe_lsp.trace import layout
 
-LONGEST_SECONDS = 20
+# Of CPU time, since the machine may be busy. Waiting may take ten times as long.
+LONGEST_SECONDS = 30
 MEMORY = 8 << 30
 FRONT_ENDS = ("commands", "editor", "browser", "check", "daemon")
 
@@ -74,14 +75,12 @@ class Fuzzer:
     def open(self, seed, run, reference, sources):
         for name in self.chosen:
             self.cases[name] += 1
-            signal.alarm(LONGEST_SECONDS)
             try:
-                texts = getattr(self, name)(run, reference, sources)
+                with time_limit():
+                    texts = getattr(self, name)(run, reference, sources)
                 assert all(line.isprintable() for text in texts for line in text.split("\n")), "a control character"
             except (Exception, Hang) as error:
-                signal.alarm(0)
                 self.tell(seed, name, error)
-            signal.alarm(0)
 
     def commands(self, run, reference, sources):
         copy = shutil.copytree(reference, self.project / "out" / "reference")
@@ -126,8 +125,20 @@ class Hang(BaseException):
     pass
 
 
-def give_up(*_):
-    raise Hang
+@contextlib.contextmanager
+def time_limit():
+    def give_up(*_):
+        raise Hang
+
+    for number in (signal.SIGPROF, signal.SIGALRM):
+        signal.signal(number, give_up)
+    signal.setitimer(signal.ITIMER_PROF, LONGEST_SECONDS)
+    signal.alarm(10 * LONGEST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.alarm(0)
 
 
 def main():
@@ -138,7 +149,6 @@ def main():
     parser.add_argument("--only", default=",".join(FRONT_ENDS))
     args = parser.parse_args()
     faulthandler.enable()
-    signal.signal(signal.SIGALRM, give_up)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     # numpy's would be printed among a command's output, or across the browser's screen.
     warnings.simplefilter("error", RuntimeWarning)
