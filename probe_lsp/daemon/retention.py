@@ -20,14 +20,13 @@ from probe_lsp.trace.reader import Tail
 from probe_lsp.trace.recorded import RECORDED
 from probe_lsp.trace.records import Finding, Record
 from probe_lsp.trace.thinning import thin
-from probe_lsp.trace.writer import LARGEST_SEGMENT
 
 # It gives the bytes that it has freed, a file at a time, so that it can be left off as soon as there is room.
 Measure = Callable[[Run, set[layout.Stamp]], Iterator[int]]
 # For a process on another host, or in a container, which may only be suspended.
 SECONDS_OF_SILENCE_UNTIL_GONE = 24 * 3600
-# Thinning holds a segment's records in memory. None that probe writes is larger.
-LARGEST_THINNED = LARGEST_SEGMENT + 2 * LARGEST_RECORD
+# Thinning holds a segment's records in memory. No probe writes a larger one.
+LARGEST_THINNED = 3 * LARGEST_RECORD
 
 
 def files_of(run: Path) -> list[os.stat_result]:

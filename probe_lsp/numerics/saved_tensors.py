@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,12 +23,14 @@ MOST_ELEMENTS_WITHOUT_DATA = 1 << 26
 
 def load_values(file: Path, key: str | None = None) -> dict[str, Value]:
     """By their dotted names, or only `key` of a safetensors file. They are mapped and not read, where that can be."""
-    if stamp_of(file) is None:
+    if (stamp := stamp_of(file)) is None:
         raise TraceError(f"{file} is not a file")
     try:
+        if key:
+            return {key: _kept_open(file.absolute(), stamp).get_tensor(key).clone()}
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
-                return {name: opened.get_tensor(name) for name in ([key] if key else opened.offset_keys())}
+                return {name: opened.get_tensor(name) for name in opened.offset_keys()}
         if is_archive := zipfile.is_zipfile(file):
             with zipfile.ZipFile(file) as archive:
                 if sum(each.file_size for each in archive.infolist()) > file.stat().st_size:
@@ -41,6 +44,12 @@ def load_values(file: Path, key: str | None = None) -> dict[str, Value]:
         raise TraceError(
             f"cannot load {file}: {'it is no checkpoint' if 'weights_only' in cause else cause}"
         ) from error
+
+
+@functools.lru_cache(8)
+def _kept_open(file: Path, stamp: object) -> Any:
+    """Opening reads the list of all its tensors, and a recording has thousands in a file."""
+    return safe_open(file, "pt")
 
 
 def _flattened(item: Any, name: str, allowance: Iterator[int]) -> Iterator[tuple[str, Value]]:

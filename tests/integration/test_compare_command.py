@@ -51,7 +51,7 @@ def rewrite(dump, pattern, change):
 def test_findings_are_kept_with_the_target_but_not_among_its_own(compare, scripts, capsys):
     reference, target = recorded(scripts, SMALL), recorded(scripts, SMALL, GAIN)
     text = compare(reference.path, target.path, "--fail-on", "warning", status=2)
-    assert f"train.py:{line_of(SMALL, 'x + self.gain')}:20  step 0, 0" in text
+    assert f"train.py:{line_of(SMALL, 'x + self.gain')}:20  step 0, module 0" in text
     assert f"edited since the reference: train.py:{line_of(SMALL, GAIN[0])}  self.gain = 0.6" in text
     assert target.refresh()
     assert [each.rule for each in target.report(compared=True).findings] == ["compare-call"]

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import runpy
 import shutil
 import zlib
@@ -179,6 +180,13 @@ def test_an_operators_name_calls_nothing_else(name, clone):
         assert status == 1 and "pure functions" in error
 
 
+def test_a_findings_lost_tensors_cost_only_their_own_check(clone):
+    run = clone.new_run()
+    (run / "rank0-815" / "b6d2324c.safetensors").unlink()
+    status, text, _ = probe("check", run)
+    assert (status, "all 10 distinct calls agree" in text, "b6d2324c.safetensors is missing" in text) == (0, True, True)
+
+
 def test_no_link_is_followed_no_pipe_is_waited_on_and_no_named_file_is_shown(clone):
     names = {
         "/tmp/project/train.py": str(clone.outside / "secret"),
@@ -201,7 +209,7 @@ def test_no_link_is_followed_no_pipe_is_waited_on_and_no_named_file_is_shown(clo
     (linked_run := layout.new_run_path(".probe")).symlink_to(clone.own)
 
     assert "rank1-9/000000.msgpack were passed over" in probe("report")[1]
-    assert "were passed over" in probe("report", links)[1]
+    assert all("were passed over" in probe("report", run)[1] for run in (links, pipes))
     assert "is a link" in probe("request", "pause", linked_run)[2]
     assert probe("compare", naming, linked_run)[0] == 0
     seen = open_everywhere(clone, [naming, links, pipes, linked_process], browsed=clone.project / ".probe")
@@ -219,6 +227,13 @@ def test_a_dump_of_msprobes_is_read_through_no_link(clone):
     second.symlink_to(samples.DUMPS / "v26-mix-nan" / "dump" / second.relative_to(dump))
     report = json.loads(probe("report", dump, "--format", "json")[1])
     assert (report["findings"], ["link" in gap for gap in report["run"]["gaps"]]) == ([], [True, True])
+
+
+def test_a_dump_with_the_largest_numbers_keeps_its_steps_and_its_finding(clone):
+    dump = shutil.copytree(samples.DUMPS / "v26-mix-nan" / "dump", clone.project / "dump")
+    [file] = dump.glob("step0/*/dump.json")
+    file.write_text(re.sub(r'"(Max|Norm)": [^,]+', r'"\1": 1.7e308', file.read_text()))
+    assert "1 error in 2 steps" in probe("report", dump)[1]
 
 
 def test_nothing_is_written_through_a_dump_directory_that_is_a_link(clone, shell):

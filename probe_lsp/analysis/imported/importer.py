@@ -145,7 +145,12 @@ class Importer:
         return self._parameters
 
     def _add(self, record: Record) -> None:
-        for each in self._reducer.feed(record):
+        try:
+            records = list(self._reducer.feed(record))
+        except (ArithmeticError, ValueError) as error:
+            # A dump's statistics need not be those of any tensor.
+            records = [record, Gap(f"a step could not be analysed: {error!r}")]
+        for each in records:
             self.records.append(each)
             self._summary.add(each)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from probe_lsp.analysis.phrases import INSTALLED
 from probe_lsp.trace.limits import LONGEST_NAME
 from probe_lsp.trace.records import Location, Site
 
 _FRAME = re.compile(r"File (.*), line (\d{1,9}), in .*?, \n ?(.*)", re.DOTALL)
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
-_MACHINERY = re.compile(rf"{_INSTALLED.pattern}(?:torch|torch_npu|msprobe)[/\\]|^<frozen |^<eval_with_key")
+_MACHINERY = re.compile(rf"{INSTALLED.pattern}(?:torch|torch_npu|msprobe)[/\\]|^<frozen |^<eval_with_key")
 _STANDARD_LIBRARY = re.compile(r"[/\\]lib[/\\]python\d[\d.]*[/\\]")
 _COMMENT = re.compile(r"""\s+#[^"']*$""")
 LONGEST_LINE = 400
@@ -40,7 +40,7 @@ def _places(frames: list[str]) -> tuple[Location | None, Location | None]:
         if _MACHINERY.search(file):
             continue
         place = Location(file, line, 1, line, len(_COMMENT.sub("", text)) + 1, text)
-        if _INSTALLED.search(file):
+        if INSTALLED.search(file):
             library = library or place
         elif not _STANDARD_LIBRARY.search(file):
             return place, library

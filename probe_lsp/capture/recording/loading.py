@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from probe_lsp.analysis.recordings import FILTERS, Entry, Value, entries
 from probe_lsp.capture import lifecycle
 from probe_lsp.capture.recording.recording import recording_of
 from probe_lsp.errors import TraceError
+from probe_lsp.numerics.saved_tensors import load_values
 from probe_lsp.recording_plan import plan_from
 from probe_lsp.selection import Names
 from probe_lsp.settings import load_settings
@@ -106,9 +106,9 @@ def _read(value: Value) -> Tensor | Plain:
         raise TraceError(f"the {value.dtype} tensor {value.name!r} {cause}".replace(" '' ", " "))
     if not layout.is_own_file(value.file):
         raise TraceError(f"{value.file} is gone, is a link, or is not written yet")
+    tensor = load_values(value.file, value.key)[value.key]
+    assert isinstance(tensor, Tensor)
     try:
-        with safe_open(value.file, "pt") as file:
-            tensor: Tensor = file.get_tensor(value.key)
         return torch.view_as_complex(tensor) if "complex" in value.dtype else tensor
-    except (SafetensorError, OSError, RuntimeError) as error:
-        raise TraceError(f"cannot read {value.file}: {error}") from error
+    except RuntimeError as error:
+        raise TraceError(f"cannot load {value.file}: {error}") from error
