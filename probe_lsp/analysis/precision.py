@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from probe_lsp.analysis.findings import make_finding
 from probe_lsp.analysis.phrases import number, short_place
-from probe_lsp.analysis.precision_trail import Link, Suspect
+from probe_lsp.analysis.precision_trail import Link, Suspect, spoiled_bits
 from probe_lsp.analysis.precision_verdict import Cause, Effects, Inspection
 from probe_lsp.analysis.reasons import LARGEST
 from probe_lsp.trace.records import Finding, Location, Operand, Phase, Related, Severity, Site
@@ -63,7 +63,7 @@ def explain_suspect(
     link, worst = cause.link, suspect.worst
     here, there = _place(sites[link.site]), _place(sites[worst.site])
     bits = suspect.bits
-    lost = max(0.0, bits + math.log2(min(worst.error, 1.0)))
+    lost = spoiled_bits(worst.error, bits)
     spoiled = "its result" if link.number == worst.number else _subject(worst)
     if link.number != worst.number and there and here and short_place(there) != short_place(here):
         spoiled += f" at {short_place(there)}"

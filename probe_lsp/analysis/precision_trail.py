@@ -26,6 +26,10 @@ def tolerance(bits: int) -> float:
     return 0.02 if bits > 11 else 0.05 if bits > 8 else 25 * 2.0**-bits
 
 
+def spoiled_bits(error: float, bits: int) -> float:
+    return max(0.0, bits + math.log2(min(error, 1.0))) if error else 0.0
+
+
 @dataclass(slots=True, eq=False)
 class Link:
     """One output of one call. `parent` made the input with the largest error."""

@@ -15,11 +15,11 @@ from probe_lsp.checking import values
 from probe_lsp.checking.bench import Bench
 from probe_lsp.checking.cases import Case, plain_case
 from probe_lsp.checking.judge import Verdict
-from probe_lsp.checking.oracle import widened
 from probe_lsp.checking.shapes import Dim, Family, Spec
 from probe_lsp.checking.sizing import LargestTensor
 from probe_lsp.checking.trials import Pass
 from probe_lsp.errors import OptionError
+from probe_lsp.numerics.error_metrics import widened
 
 MOST_GUESSES_FOR_A_RANK = 600
 MOST_REFUSALS_FOR_A_RANK = 4

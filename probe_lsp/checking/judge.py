@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from probe_lsp.analysis.phrases import number, plural
-from probe_lsp.checking.oracle import Oracle, peak, widened
+from probe_lsp.checking.oracle import Oracle, peak
 from probe_lsp.checking.subject import CALL_CODE
 from probe_lsp.checking.trials import Pass, Trial
-from probe_lsp.numerics.error_metrics import error_metrics
+from probe_lsp.numerics.error_metrics import error_metrics, widened
 from probe_lsp.numerics.flat import dtype_name, is_inexact
 
 _UNSUPPORTED = re.compile(r"not implemented|unsupported|not supported", re.IGNORECASE)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from probe_lsp.checking.trials import Pass, Trial
-from probe_lsp.numerics.error_metrics import significant_bits, unit_roundoff
+from probe_lsp.numerics.error_metrics import significant_bits, unit_roundoff, widened
 from probe_lsp.numerics.flat import is_inexact
 
 # How many roundings an honest kernel's error may add up to. A half-precision one cannot be allowed many, or nothing
@@ -205,10 +205,6 @@ class Oracle:
         """From 0.5 to 1 in size."""
         uniform = torch.rand(like.shape, generator=generator, dtype=torch.float64, device="cpu") - 0.5
         return uniform + 0.5 * uniform.sign()
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def peak(tensor: Tensor) -> float:

@@ -64,7 +64,7 @@ AT_THE_LIMITS = ("near the largest", "near the smallest")
 FAR_FROM_ONE = ("far below 0", "around 300", "huge", "with outliers", "in rows far apart", "around 1e-3", "around 1e-6")
 # An absolute tolerance means nothing on the others.
 OF_UNIT_SIZE = (*PLAIN, "all equal", "partly 0", "all 0", "multiples of 0.5", "partly -Inf", "partly NaN")
-EXACT, MASKED, WITH_NAN = "multiples of 0.5", "partly -Inf", "partly NaN"
+EXACT, MASKED = "multiples of 0.5", "partly -Inf"
 
 
 def floats(

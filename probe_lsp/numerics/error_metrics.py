@@ -50,6 +50,11 @@ def significant_bits(dtype: torch.dtype) -> int:
     return 1 + int((candidates.to(dtype.to_real()).double() == candidates).sum())
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In float64, or complex128, on the CPU."""
+    return tensor.cpu().to(_WIDE[tensor.is_complex()])
+
+
 def unit_roundoff(dtype: torch.dtype) -> float:
     """The largest relative error of rounding a number in the dtype's normal range to it."""
     return 2.0 ** -significant_bits(dtype)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from probe_lsp.capture.perturbation.operation import Operation
-from probe_lsp.numerics.flat import is_inexact
 
 # A variant may read, and its conversions may move, this many times the bytes that the call itself touches.
 MOST_WORK = 4
@@ -55,7 +54,7 @@ def layouts_of(operation: Operation, outputs: list[Tensor]) -> Iterator[tuple[st
         if max(work, traffic) > MOST_WORK * (read + written):
             yield name, None
         else:
-            converted = {key: convert(each) for key, each in changed.items() if is_inexact(each)}
+            converted = {key: convert(each) for key, each in changed.items()}
             yield name, operation.changed(lambda each, converted=converted: converted.get(id(each), each))  # type: ignore[misc]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probe_lsp.capture.perturbation.operation import Operation
-from probe_lsp.numerics.error_metrics import relative_error
+from probe_lsp.numerics.error_metrics import relative_error, widened
 
 SAMPLE_SIZE = 8192
 FEWEST_ELEMENTS_TO_CUT = 1 << 16
@@ -57,8 +57,7 @@ def error_of(actual: Tensor, reference: Tensor) -> float:
     """The norm-wise error, over the elements that are finite in both: a mask's infinities are no loss of precision."""
     error = relative_error(actual, reference)
     if error == math.inf:
-        dtype = torch.complex128 if reference.is_complex() else torch.float64
-        actual, reference = actual.cpu().to(dtype), reference.cpu().to(dtype)
+        actual, reference = widened(actual), widened(reference)
         finite = actual.isfinite() & reference.isfinite()
         error = relative_error(actual[finite], reference[finite])
     return WHOLLY_WRONG if error == math.inf else error

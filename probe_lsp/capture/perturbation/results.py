@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 from msgspec.structs import replace
 
+from probe_lsp.analysis.precision_trail import spoiled_bits
 from probe_lsp.capture.perturbation.side_run import Where
 from probe_lsp.trace.records import Perturbed, PerturbedCall
 
@@ -28,7 +27,7 @@ class Results:
         own_seconds: float = 0.0,
     ) -> None:
         self.count += 1
-        lost = max(0.0, bits + math.log2(min(error, 1.0))) if error else 0.0
+        lost = spoiled_bits(error, bits)
         row = PerturbedCall(*where, dtype, 1, error, input_error, lost, variant, seconds, own_seconds)
         if earlier := self._calls.get((where, variant)):
             row = replace(
