@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ MOST_CALLS_KEPT = 1024
 
 # A call, its outputs, the tensors that it wrote to, and the bytes that it keeps alive.
 Entry = tuple["Call", list[Tensor], list[Tensor], int]
+_SIZE = operator.itemgetter(3)
 
 
 class Backlog:
@@ -27,7 +29,7 @@ class Backlog:
         self._counted: set[int] = set()
 
     def keep_only(self, entries: list[Entry]) -> None:
-        self.entries, self.nbytes = entries, sum([entry[3] for entry in entries])
+        self.entries, self.nbytes = entries, sum(map(_SIZE, entries))
         self._counted.clear()
 
     def new_bytes_in(self, tensors: list[Tensor]) -> int:

@@ -94,18 +94,22 @@ class Calls:
             self._meet(root, module)
         if self._session.ranks:
             self._session.ranks.enter_root(root, module, call.place)
-        root.training_calls += module.training and call.modes[0]
-        if not self._clock.has_trained and root.parameter_names and self._looks_like_training(root, module):
-            self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
-            if self._clock.step:
-                self._clock.step = 0
-                self._deep_steps.begin(0)
+        if not self._clock.has_trained and root.parameter_names:
+            self._expect_training(call, root, module)
         may_skip = self._options.on_fault == "skip" and module.training
         restorable = [each for each in root.buffers() if each is not None] if may_skip else []
         call.snapshot = root.habits.snapshot(module, call.held if call.is_linked else [], restorable)
         call.size += call.snapshot.size
         if root.calls in CALLS_TO_LEARN_FROM and not root.is_stock:
             root.habits.begin_lesson(module)
+
+    def _expect_training(self, call: Call, root: Root, module: Module) -> None:
+        root.training_calls += module.training and call.modes[0]
+        if self._looks_like_training(root, module):
+            self._calls_before_first_backward = MOST_DEEP_INFERENCE_CALLS_IN_A_STEP
+            if self._clock.step:
+                self._clock.step = 0
+                self._deep_steps.begin(0)
 
     def _meet(self, root: Root, module: Module) -> None:
         self._session.comparison.setups.meet_model(root)

@@ -63,16 +63,16 @@ class FunctionMode(TorchFunctionMode):
                 result = call(func, args, kwargs)
                 gate.safely(self._functions.after_inner, traits, args, kwargs, frame, place, pending, result)
                 return result
-            tape, short_way = self._tape, self._short_way
             if (
-                tape.defers
+                self._tape.defers
                 and role is _COMPUTES
                 and not is_write
                 and is_grad_enabled()
                 and IMMUTABLE_ARGUMENTS.issuperset(map(type, args))
                 and (not kwargs or IMMUTABLE_ARGUMENTS.issuperset(map(type, kwargs.values())))
             ):
-                return short_way.call_in_training(call, func, traits, args, kwargs, place or self._place(frame))
+                return self._short_way.call_in_training(call, func, traits, args, kwargs, place or self._place(frame))
+            tape, short_way = self._tape, self._short_way
             is_short = (tape.defers or tape.streak >= LEAST_STREAK) and short_way.is_open()
             pending = begun = None
             if is_write or traits.is_random:

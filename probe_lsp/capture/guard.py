@@ -141,7 +141,8 @@ class Guard:
         buffers: list[Tensor | None] = []
         for root in reach.roots:
             parameters += root.parameters()
-            buffers += self._baseline.without_born_bad(root.buffers())
+            if root.buffer_names:
+                buffers += self._baseline.without_born_bad(root.buffers())
         if others := self._models.optimized_outside(reach.roots) or reach.loose:
             parameters += others
             self._baseline.meet(others)
