@@ -64,9 +64,8 @@ def is_frozen_by_no_grad(look: Look, context: Context, weights: list[Trained]) -
 def spare_parts(look: Look, context: Context, unused: list[Trained]) -> list[Trained]:
     """Of the weights that nothing calls, or whose result nothing reads: those that leave no gap in the model."""
     keys = {each.key for each in unused}
-    used = [
-        each for each in look.trained if each.key not in keys and (each.node is not None or each.stats.gradient > 0)
-    ]
+    others = (each for each in look.trained if each.key not in keys)
+    used = [each for each in others if each.node is not None or each.stats.gradient > 0]
     widths = {each.weight.shape[0] for each in used if len(each.weight.shape) > 1}
     in_use = {path for each in used for path in each.paths}
     parts: dict[str, list[Trained]] = {}
@@ -136,9 +135,9 @@ def _dwarfs(still: Iterable[Trained], moving: Iterable[Trained]) -> bool:
 def _makers_of_targets(look: Look, trained: list[Trained]) -> set[int]:
     """All that goes into what a loss compares the trained layers' result with, where nothing that is trained does."""
     layout = look.layout
-    learnt, before_layers = layout.downstream(_nodes(trained)), layout.upstream(layout.layers)
+    learnt = layout.downstream(_nodes(trained))
     arguments = {each for node in layout.with_op(_LOSSES_WITH_A_TARGET) for each in layout.inputs[node][1:2]}
-    for node in learnt.intersection(layout.with_op(_DIFFERENCES)) - before_layers:
+    for node in learnt.intersection(layout.with_op(_DIFFERENCES)) - layout.before_layers:
         if len({layout.nodes[each].shape for each in layout.inputs[node]}) == 1:
             arguments.update(layout.inputs[node])
     return layout.upstream(arguments - learnt)

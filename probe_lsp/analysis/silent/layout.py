@@ -91,6 +91,11 @@ class Layout:
             return {node: [] for node, op in enumerate(self.ops) if any(part in op for part in _WEIGHTED)}
         return dict(sorted(layers.items()))
 
+    @cached_property
+    def before_layers(self) -> set[int]:
+        """The layers, and all that goes into them. The rest is the loss, or a metric."""
+        return self.upstream(self.layers)
+
     def layer_before(self, node: int, depth: int = _LONGEST_WAY_TO_A_LAYER) -> int | None:
         """The layer whose output this is, be it in a sum with another."""
         node = self.source(node)

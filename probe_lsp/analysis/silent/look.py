@@ -15,6 +15,8 @@ from probe_lsp.trace.records import Deep, Location, Related, Site, Source, Updat
 from probe_lsp.trace.stats import UpdateStats
 
 RECENT_STEPS = 16
+# A model that is copied for each round, as in federated learning, is in the end taken for one.
+MOST_GENERATIONS = 32
 
 
 class Trained(NamedTuple):
@@ -57,7 +59,7 @@ class Roster:
         alike: dict[Hashable, list[Trained]] = {}
         for weight, stats in zip(weights.weights, updates.rows.update_rows(), strict=False):
             place = weight.name, weight.slot, weight.site
-            if math.isnan(stats.drift):
+            if math.isnan(stats.drift) and self._generations[place] < MOST_GENERATIONS:
                 self._twins.pop((place, self._generations[place]), None)
                 self._generations[place] += 1
             trained.append(each := Trained(weight, stats, (place, self._generations[place])))

@@ -176,4 +176,4 @@ def _switches_a_term_off(look: Look, node: int) -> bool:
     layout = look.layout
     factors = (each for each in layout.inputs[node] if layout.size(each) == 1 and each not in look.weight_at)
     has_a_zero = 0.0 in layout.numbers(node) or any(look.values[each].peak == 0 for each in factors)
-    return has_a_zero and (not layout.nodes[node].module or layout.downstream([node]).isdisjoint(layout.layers))
+    return has_a_zero and (not layout.nodes[node].module or node not in layout.before_layers)
