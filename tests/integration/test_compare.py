@@ -189,6 +189,14 @@ def test_outputs_that_come_back_as_data_keep_their_rounding_and_are_no_steps(scr
     assert_agree(recorded(scripts, source), recorded(scripts, source, rounded), 3)
 
 
+def test_data_is_blamed_on_its_edit_and_not_on_the_rounding_in_an_earlier_maker(scripts):
+    source = edited(fed_back("out", then_trains=True), ("for step", "kept = x + 1\ninputs = kept * 2\nfor step"))
+    source = edited(source, ("inputs[rows]", "inputs[:8].clone()"))
+    edits = ("        out = run(x)", f"        {BF16[1]}"), ("kept * 2", "kept * 5")
+    [finding] = warnings_between(recorded(scripts, source), recorded(scripts, source, *edits))
+    assert (finding.rule, finding.op, finding.location.line) == ("compare-inputs", "mul", line_of(source, "kept * 2"))
+
+
 def test_a_token_that_rounding_tips_is_a_note(scripts):
     source = fed_back("(out.float() * 300).round() % 2")
     comparison = compare_runs(recorded(scripts, source), recorded(scripts, source, BF16))

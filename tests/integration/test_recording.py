@@ -544,6 +544,13 @@ def test_a_save_in_a_compiled_region_is_named_and_breaks_no_graph(scripts):
     assert probe_lsp.load("Net", run.directory)[0].gradient.tolist() == [1, 1]
 
 
+def test_a_loaded_tensor_is_the_callers_own(scripts):
+    run = scripts.watched("import probe_lsp; probe_lsp.save(torch.ones(2), 'x')")
+    [saved] = probe_lsp.load("x", run.directory)
+    saved.value.zero_()
+    assert saved.value.tolist() == [1, 1]
+
+
 def test_show(scripts, capsys):
     run = scripts.watched(TRAINING, record="structure", record_steps="1-2", record_modules="drop")
     assert main(["show", str(run.directory), "--steps", "2", "--modules", "blocks.1"]) == 0

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from probe_lsp.analysis.comparing.distance import distance
+from probe_lsp.analysis.comparing.distance import between_spots, distance
 from probe_lsp.analysis.comparing.forward import Forward
 from probe_lsp.analysis.comparing.outline import Outline, draws_at_random, expression_text, op_name
 from probe_lsp.analysis.comparing.telling import Teller
-from probe_lsp.analysis.comparing.trails import Taken, Trail
+from probe_lsp.analysis.comparing.trails import Taken, Trail, spot_rows
 from probe_lsp.analysis.deep_flow import DATA
 from probe_lsp.analysis.operators import only_rearranges
 from probe_lsp.trace.records import Finding, Site
@@ -40,7 +40,9 @@ def data_behind(forward: Forward, node: int) -> tuple[int, int] | None:
 def data_finding(forward: Forward, data: tuple[int, int], teller: Teller, differs: str, notes: list[str]) -> Finding:
     reference, target = forward.reference, forward.target
     theirs, ours = _makers(reference, data[0]), _makers(target, data[1])
-    maker = _first_other_maker(reference.trail, target.trail, theirs, ours)
+    verdict = forward.verdicts.get(data[1])
+    allowed = verdict.allowed if verdict and verdict.given else 0.0
+    maker = _first_other_maker(reference.trail, target.trail, theirs, ours, allowed)
     if maker is None:
         site = target.site(data[1])
         site = Site(-1, site.user, None) if site and site.user else site
@@ -63,7 +65,9 @@ def _makers(taken: Taken, node: int) -> list[Maker]:
     return taken.sketch.makers.get(node, []) if taken.sketch else []
 
 
-def _first_other_maker(reference: Trail, target: Trail, theirs: list[Maker], ours: list[Maker]) -> Maker | None:
+def _first_other_maker(
+    reference: Trail, target: Trail, theirs: list[Maker], ours: list[Maker], allowed: float
+) -> Maker | None:
     """The first call on the way to the data that is new or left out, or has other numbers or another result."""
     their_keys, our_keys = _keys(reference, theirs), _keys(target, ours)
     left = {place: key for place, key in _from_where_both_begin(their_keys, our_keys) if op_name(key[0]) != "to"}
@@ -73,13 +77,18 @@ def _first_other_maker(reference: Trail, target: Trail, theirs: list[Maker], our
         if place is None:
             return maker
         del left[place]
-        known = theirs[place]
-        if known.spots != maker.spots if known.spots.data and maker.spots.data else known.arguments != maker.arguments:
+        if _differ(theirs[place], maker, allowed):
             return next((theirs[earlier] for earlier in left if earlier < place), maker)
     if left:
         return theirs[min(left)]
     # Its spots are too few to show every difference.
     return next((each for each, _ in calls if draws_at_random(each.op)), calls[-1][0] if calls else None)
+
+
+def _differ(one: Maker, other: Maker, allowed: float) -> bool:
+    """`allowed` is the error that data may have, once it is made from outputs that rounding has touched."""
+    spots = [spot_rows(each.spots, 1)[0] for each in (one, other)]
+    return between_spots(spots[0], spots[1], 0.0) > allowed if all(spots) else one.arguments != other.arguments
 
 
 def _keys(trail: Trail, makers: list[Maker]) -> list[Key]:

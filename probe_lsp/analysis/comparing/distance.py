@@ -58,7 +58,7 @@ def distance(one: Seen, other: Seen) -> float:
     a, b = one.stats, other.stats
     has_spots, has_stats = bool(one.spots and other.spots), a.nan == a.nan and b.nan == b.nan
     if not has_stats:
-        return _between_spots(one.spots, other.spots, 0.0) if has_spots else math.nan
+        return between_spots(one.spots, other.spots, 0.0) if has_spots else math.nan
     if a == b and (one.spots == other.spots or not has_spots):
         return 0.0
     if bool(a.nan) != bool(b.nan) or bool(a.posinf) != bool(b.posinf):
@@ -68,7 +68,7 @@ def distance(one: Seen, other: Seen) -> float:
     if bool(a.neginf) != bool(b.neginf):
         return math.inf
     rms = max(one.rms, other.rms)
-    errors = [_between_spots(one.spots, other.spots, rms)]
+    errors = [between_spots(one.spots, other.spots, rms)]
     if (peak := max(a.peak, b.peak)) > 0:
         errors += [abs(a.min - b.min) / peak, abs(a.max - b.max) / peak]
     if rms:
@@ -94,7 +94,7 @@ def _between_masked(one: Seen, other: Seen, count: float) -> float:
     errors = [abs(a.max - b.max) / peak if peak else 0.0]
     if one.spots and other.spots:
         pairs = [pair for pair in zip(one.spots, other.spots, strict=True) if max(pair) > HIGHEST_MASK_VALUE]
-        errors.append(_between_spots([each for each, _ in pairs], [each for _, each in pairs], peak / 4))
+        errors.append(between_spots([each for each, _ in pairs], [each for _, each in pairs], peak / 4))
     gap = relative(_masked_share(a, count), _masked_share(b, count))
     if gap < math.inf and gap > (0 if a.neginf and b.neginf else _SLACK_IN_A_MASKED_SHARE):
         errors.append(math.sqrt(gap))
@@ -108,7 +108,7 @@ def _masked_share(stats: Stats, count: float) -> float:
     return stats.mean / stats.min
 
 
-def _between_spots(one: Sequence[float] | None, other: Sequence[float] | None, rms: float) -> float:
+def between_spots(one: Sequence[float] | None, other: Sequence[float] | None, rms: float) -> float:
     if not one or not other or one == other:
         return 0.0
     difference = math.dist(one, other)
