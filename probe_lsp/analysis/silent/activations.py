@@ -163,7 +163,8 @@ def _same_layers(look: Look, nodes: list[int], is_stuck: Callable[[Look, int], b
 
 def _slope(look: Look, node: int) -> float:
     """The mean slope over the greatest, which follows from the output's first two moments. NaN without them."""
-    mean, square = look.values[node].mean, look.rms(node) ** 2
+    # A product overflows to Inf, where a power would raise.
+    mean, square = look.values[node].mean, look.rms(node) * look.rms(node)
     op = look.layout.ops[node]
     if op == "softmax":
         return abs(1 - square / mean) if 0 < mean < 1 else math.nan

@@ -115,13 +115,18 @@ class NotOptimized(Rule):
 
 
 def holder_of_another_model(look: Look) -> int | None:
-    """An optimizer whose weights get no gradient, while their namesakes, which no optimizer holds, do."""
-    left_out = {each.weight.name for each in look.trained if each.weight.updater is None and each.stats.gradient > 0}
+    """An optimizer whose weights get no gradient, while their likes, which no optimizer holds, do."""
+    left_out = _build([each for each in look.trained if each.weight.updater is None and each.stats.gradient > 0])
     for index in range(len(look.updaters)) if left_out else ():
         own = [each for each in look.trained if each.weight.updater == index]
-        if {each.weight.name for each in own} == left_out and not any(each.stats.gradient >= 0 for each in own):
+        if _build(own) == left_out and not any(each.stats.gradient >= 0 for each in own):
             return index
     return None
+
+
+def _build(weights: list[Trained]) -> list[tuple[str, tuple[int, ...]]]:
+    """What models that are alike have in common, whatever their paths begin with."""
+    return sorted((each.weight.name.rpartition(".")[2], each.weight.shape) for each in weights)
 
 
 def is_orphan(each: Trained) -> bool:
