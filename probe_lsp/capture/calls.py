@@ -43,7 +43,7 @@ class Calls:
         """An outermost call of a module, a compiled callable or an autograd function."""
         self.failed = None
         tape, place = self._tape, self._sites.place(frame)
-        root = self._models.root(function) if isinstance(function, Module) else None
+        root = self._models.root(function, place) if isinstance(function, Module) else None
         is_model = root is None or bool(root.parameter_names)
         if is_model:
             if self._steps.may_be_inference and name not in _PARTS_OF_A_PASS:

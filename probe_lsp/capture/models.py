@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -21,6 +23,7 @@ from probe_lsp.numerics.flat import PLAIN_TYPES
 from probe_lsp.trace.records import Model, Parameters, Record
 
 CALLS_BETWEEN_SCANS = 256
+_CALLEE = re.compile(r"(?:\w+\.)*(\w+)\(")
 _SHARDING = {
     "deepspeed": "DeepSpeed",
     "torch.distributed.fsdp": "FSDP",
@@ -109,18 +112,20 @@ class Models:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._idle: list[weakref.ref[Optimizer]] = []
         self._parents = WeakIdKeyDictionary()
+        self._labels = WeakIdKeyDictionary()
         self.definitions = Definitions(sites)
         self._parameter_places = WeakIdKeyDictionary()
         # Models that are alike, such as a network and its target, each get a set of their own.
         self._parameter_sets: dict[tuple[str, ...], list[int]] = {}
         self._uncovered: dict[tuple[int, ...], list[weakref.ref[Tensor]]] = {}
 
-    def root(self, module: Module) -> Root:
+    def root(self, module: Module, place: Place) -> Root:
         """Count a call of the module, and look at its tree again now and then, since programs edit their models."""
         key = id(module)
         root = self.roots.get(key)
         if root is None:
             inner, roots = internals.wrapped_module(module), self.roots
+            self._tell_apart(inner, place)
             root = self.roots[key] = Root(
                 module, self.path_of(inner) or type(inner).__name__, lambda _: roots.pop(key).clear()
             )
@@ -215,10 +220,39 @@ class Models:
         return name or f"a tensor of shape [{', '.join(map(str, tensor.shape))}]"
 
     def path_of(self, module: Module) -> str:
+        top, names = self._lineage(module)
+        return ".".join([self._labels[top], *names] if top in self._labels else names)
+
+    def _lineage(self, module: Module) -> tuple[Module, list[str]]:
+        """The outermost module that this one is part of, and the names on the way down from there."""
         names: list[str] = []
-        while (link := self._parents.get(module)) and (module := link[0]()) is not None and len(names) < 64:
-            names.append(link[1])
-        return ".".join(reversed(names))
+        while (link := self._parents.get(module)) and (parent := link[0]()) is not None and len(names) < 64:
+            module = parent
+            names.insert(0, link[1])
+        return module, names
+
+    def _tell_apart(self, module: Module, place: Place) -> None:
+        """A model whose paths another has already gets the name that the program calls it by in front of them."""
+        top, names = self._lineage(module)
+        others = [root for root in list(self.roots.values()) if root.parameter_names]
+        taken = {path: key for root in others for key, path in root.paths.items()}
+        if top in self._labels or not taken or next(module.parameters(), None) is None:
+            return
+        ours = [(path or type(each).__name__, each) for path, each in module.named_modules(prefix=".".join(names))]
+        # Parts of it have their paths already.
+        if any(self._lineage(each)[0] is top for root in others if (each := root.module()) is not None):
+            return
+        if any(taken.get(path, id(each)) != id(each) for path, each in ours):
+            name = (None if names else self._callee_at(place)) or type(top).__name__
+            used = {path.partition(".")[0] for path in taken}
+            candidates = (f"{name}_{number}" if number > 1 else name for number in itertools.count(1))
+            self._labels[top] = next(each for each in candidates if each not in used)
+
+    def _callee_at(self, place: Place) -> str | None:
+        site = self._sites.site(place)
+        location = site.library or site.user
+        match = location and _CALLEE.match(location.text, location.column - 1)
+        return match[1] if match and match[1] != "self" else None
 
     def _scan(self, root: Root, module: Module) -> None:
         modules = root.scan(module, self.path_of(internals.wrapped_module(module)))

@@ -49,6 +49,24 @@ def test_a_transform_inside_a_loss_and_inside_compiled_code(scripts):
     assert run.scope["model"][0].weight.equal(scripts.plain(source).scope["model"][0].weight)
 
 
+@pytest.mark.parametrize(
+    ("call", "path"), [("critic", "critic.1"), ("both.critic", "critic.1"), ("[critic][0]", "Sequential_2.1")]
+)
+def test_a_second_model_with_the_same_paths_is_told_apart(call, path, scripts):
+    source = f"""
+    import types
+    class Log(nn.Module):
+        def forward(self, x):
+            return x.log()  # culprit
+    actor, critic = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), nn.Sequential(nn.Linear(2, 2), Log())
+    both = types.SimpleNamespace(critic=critic)
+    critic[0].bias.data.fill_(-9)
+    with torch.no_grad():
+        {call}(actor(torch.ones(1, 2)))
+    """
+    assert scripts.watched(source).assert_blames("forward", 1).module == path
+
+
 @pytest.mark.parametrize("before", ["model(x)", "with torch.no_grad(): model(x)", "model.eval()(x); model.train()"])
 def test_the_first_pass_after_inference_is_training_without_an_optimizer_too(before, scripts):
     source = f"""
