@@ -33,7 +33,7 @@ class CallHooks:
     def install(self, patches: Patches) -> None:
         patches.replace(Module, "__call__", self._module_call(Module.__call__))
         patches.intercept(torch, "compile", self._on_compile)
-        patches.replace(*internals.FUNCTION_APPLY, classmethod(intercept(internals.apply_function, self._on_apply)))
+        patches.replace(*internals.FUNCTION_APPLY, classmethod(intercept(self._traced_apply(), self._on_apply)))
         for owner, name, transform in internals.TRANSFORMS:
             patches.intercept(owner, name, functools.partial(self._on_transform, transform))
 
@@ -69,7 +69,18 @@ class CallHooks:
             return original(*args, **kwargs)
         return self._call(None, original, getattr(original, "__name__", "compiled"), args, kwargs, sys._getframe(2))
 
-    def _on_apply(self, original: Any, args: Any, kwargs: Any) -> Any:
+    def _traced_apply(self) -> Function:
+        """An alias of the patched `apply` outlives the patch, and torch.compile knows only the class's own."""
+        gate, native = self._gate, internals.apply_function
+
+        @functools.wraps(native)
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return native(cls, *args, **kwargs) if gate.is_open else cls.apply(*args, **kwargs)
+
+        return apply
+
+    def _on_apply(self, _: Function, args: Any, kwargs: Any) -> Any:
+        original: Any = internals.apply_function
         if self._gate.passing:
             return original(*args, **kwargs)
         return self._call(None, original.__get__(None, args[0]), "apply", args[1:], kwargs, sys._getframe(2))

@@ -109,11 +109,15 @@ def wrapped_module(module: torch.nn.Module) -> torch.nn.Module:
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
-# `Function.apply` reaches C++ through this class, so a patch here also catches `alias = MyFunction.apply`.
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
 TRANSFORMS = [(apis, "vmap_impl", "vmap"), (eager_transforms, "grad_and_value_impl", "grad")]
 BATCH_FETCHERS = [(data_utils.fetch._MapDatasetFetcher, "fetch"), (data_utils.fetch._IterableDatasetFetcher, "fetch")]
 apply_function: Callable[..., Any] = _C._FunctionBase.__dict__["apply"]
+# Up to torch 2.13, `Function.apply` reaches C++ through a base class, where a patch also catches older aliases of it.
+_IS_APPLY_NATIVE = vars(torch.autograd.Function)["apply"] is apply_function
+FUNCTION_APPLY = (
+    torch.autograd.Function if _IS_APPLY_NATIVE else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
 
 # Autograd
 

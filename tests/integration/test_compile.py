@@ -43,6 +43,14 @@ STYLES = {
             return model(x, shift) * 2
         step = lambda *batch: train(*batch, forward)
     """,
+    "custom function": """
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 2)
+            backward = staticmethod(lambda context, gradient: gradient * 2)
+        alias = Double.apply
+        forward = torch.compile(lambda *batch: alias(Double.apply(model(*batch))), backend=counter, fullgraph=True)
+        step = lambda *batch: train(*batch, forward)
+    """,
     "whole step": "step = torch.compile(train, backend=counter)",
     "optimizer": "optimizer.step = torch.compile(optimizer.step, backend=counter)\nstep = train",
 }
@@ -72,6 +80,11 @@ def test_a_fault_in_compiled_code(style, anywhere):
     run = anywhere.watched(source(style, bad=20), "auto")
     assert run.assert_blames("forward", 20).module.endswith("gate")
     assert run.scope["compiles"][-1] == run.scope["compiles"][2]
+
+
+def test_an_alias_of_apply_still_compiles_once_probe_has_stopped(scripts):
+    alias = scripts.watched(source("custom function").partition("compiles = []")[0]).scope["alias"]
+    assert torch.compile(lambda x: alias(x), backend="aot_eager", fullgraph=True)(torch.ones(1)).item() == 2
 
 
 def test_inductor_under_probe_run(scripts, shell):
