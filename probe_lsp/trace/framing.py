@@ -103,7 +103,8 @@ class FrameReader(Generic[T]):
             patience -= _COST_OF_A_FALSE_MARKER * (start != self.offset)
             if patience < 0:
                 break
-        self.damaged += size - self.offset >= _FRAME.size and torn_at != self.offset
+        is_torn = torn_at == self.offset or size - self.offset < _FRAME.size
+        self.damaged += patience < 0 or not is_torn
         if self._is_selective:
             self.offset = max(self.offset, min(torn_at, size - _LONGEST_MATCH))
 

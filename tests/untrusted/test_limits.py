@@ -180,6 +180,12 @@ def test_a_segment_with_every_other_record_damaged_gives_the_rest(tmp_path):
     assert [each.number for each in FrameReader(file, Record)] == list(range(0, 20_000, 2))
 
 
+def test_a_search_that_is_given_up_is_not_taken_for_a_torn_tail(tmp_path):
+    (file := tmp_path / "segment").write_bytes(PREAMBLE + (MARKER + b"\0\0\0\1") * 200_000 + frame(Gap("beyond")))
+    reader = FrameReader(file, Record)
+    assert (list(reader), reader.damaged) == ([], 1)
+
+
 def test_saved_tensors_that_claim_more_than_they_hold_are_refused(tmp_path):
     torch.save(torch.zeros(1).expand(HUGE), tmp_path / "expanded.pt")
     torch.save(torch.zeros(10**6), tmp_path / "plain.pt")
