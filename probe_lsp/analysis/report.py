@@ -26,6 +26,8 @@ class Report:
     directory: str
     # How many findings the project silences.
     ignored: int = 0
+    # Calls of a model before the training began, which may have been deep too.
+    earlier_calls: int = 0
 
     def showing(self, as_shown: Callable[[Finding], Finding | None]) -> Report:
         kept = sorted(filter(None, map(as_shown, self.findings)), key=_order)
@@ -34,9 +36,10 @@ class Report:
 
 def merge(summaries: list[Summary]) -> Report:
     training_steps = max((summary.steps for summary in summaries), default=0)
+    calls = max((summary.inference_steps for summary in summaries), default=0)
     gaps = list(dict.fromkeys(gap for summary in summaries for gap in summary.gaps))
     return Report(
-        steps=training_steps or max((summary.inference_steps for summary in summaries), default=0),
+        steps=training_steps or calls,
         inference=not training_steps,
         deep_steps=max((summary.deep_steps for summary in summaries), default=0),
         processes=len(summaries),
@@ -44,6 +47,7 @@ def merge(summaries: list[Summary]) -> Report:
         gaps=gaps if summaries else ["no process ran a training step or a module's inference"],
         findings=_one_for_each_cause(finding for summary in summaries for finding in summary.findings.values()),
         directory=next((summary.header.directory for summary in summaries if summary.header), ""),
+        earlier_calls=calls if training_steps else 0,
     )
 
 

@@ -102,7 +102,7 @@ class Run:
         if rebuilt and self.state in FINISHED:
             # A run that is read-only, or lies behind a link, is read all the same.
             with suppress(OSError, TraceError):
-                layout.check_unlinked(self.path)
+                layout.check_safe_to_annotate(self.path)
                 for tail in rebuilt:
                     if not tail.process.is_symlink() and tail.process.stat().st_uid == os.geteuid():
                         tail.store_index()

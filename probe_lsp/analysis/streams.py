@@ -25,8 +25,8 @@ def find_run(path: Path) -> Path:
     return layout.find_run(path)
 
 
-def start_order(run: Path) -> str:
-    return run.name if layout.is_run_name(run.name) else msprobe_layout.time_stamp(run)
+def start_order(run: Path) -> tuple[bool, str]:
+    return layout.by_start(run.name if layout.is_run_name(run.name) else msprobe_layout.time_stamp(run))
 
 
 def processes_of(run: Path) -> list[Path]:

@@ -81,9 +81,10 @@ class Printer:
         return f"{label}{self._styled(where, 'strong')}  {printable(', '.join(filter(None, context)))}"
 
     def totals(self, report: Report) -> str:
-        watched = (
-            f"{plural(report.steps, 'inference call' if report.inference else 'step')} ({report.deep_steps:,} deep)"
-        )
+        watched = plural(report.steps, "inference call" if report.inference else "step")
+        if report.earlier_calls:
+            watched += f" and {plural(report.earlier_calls, 'earlier inference call')}"
+        watched += f" ({report.deep_steps:,} deep)"
         if report.processes > 1:
             watched += f" on {plural(report.processes, 'process')}"
         lines = [f"{self._styled(tally(report.findings) or 'no findings', 'strong')} in {watched}"]

@@ -196,7 +196,9 @@ class Investigator:
             raise SystemExit(STOP_STATUS)
 
     def _may_replay(self, signature: Hashable) -> bool:
-        allowed = FREE_REPLAYS if signature in self._known else REPLAYS_FOR_NEW_FAULTS
+        # While replays keep finding new lines behind one call, the next may too.
+        allowed = FREE_REPLAYS + len(self._published) if signature in self._known else REPLAYS_FOR_NEW_FAULTS
+        allowed = min(allowed, REPLAYS_FOR_NEW_FAULTS)
         return self._replays < allowed or self._has_time_to_replay()
 
     def _has_time_to_replay(self) -> bool:

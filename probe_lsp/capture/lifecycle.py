@@ -62,7 +62,7 @@ def _create_run(run: Path, share: bool) -> TraceError | None:
     try:
         layout.create_run(run, share)
     except TraceError as error:
-        return error if isinstance(error.__cause__, NotADirectoryError | FileExistsError | None) else None
+        return error if isinstance(error.__cause__, NotADirectoryError | FileExistsError) else None
     return None
 
 

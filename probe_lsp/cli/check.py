@@ -49,7 +49,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if args.against is not None:
         if args.target is None:
             raise OptionError("name the kernel too: probe check pkg.mod:kernel --against pkg.mod:reference")

@@ -40,7 +40,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     reference, target = _opened(args.reference), _opened(args.target)
     if isinstance(reference, Run) and isinstance(target, Run):
         report, verdict, table = _of_runs(reference, target)

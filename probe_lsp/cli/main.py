@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 
@@ -77,6 +78,8 @@ def main(arguments: list[str] | None = None) -> int:
     if first not in COMMANDS and not first.startswith("-"):
         parser.error(f"there is no command {first!r}: {_what_was_meant(first)}")
     args = parser.parse_args(arguments or [first])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(args.main(args))
     except BrokenPipeError:

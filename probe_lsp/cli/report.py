@@ -29,7 +29,6 @@ def add_fail_on(parser: ArgumentParser, help: str) -> None:
 def main(args: Namespace) -> int:
     result = open_run(chosen_run(args.path)).report()
     if args.format == "text":
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         print(Printer(result.directory, wants_colour(sys.stdout), result.processes > 1).report(result))
     else:
         from probe_lsp.cli.sarif import as_sarif

@@ -50,7 +50,7 @@ def main(args: Namespace) -> int:
         os.listdir(directory)
     else:
         print(printable(f"probe: waiting for {directory}, which does not exist yet"), file=sys.stderr)
-    sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     began = time.monotonic()
     history: set[Path] | None = None
     with closing(follow(directory, open_run)) as looks, _display(args.format) as show, _commands(args.exec) as announce:

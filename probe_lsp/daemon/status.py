@@ -37,8 +37,7 @@ def dump_directory_of(project: Path, settings: Settings | None = None) -> Path:
 
 def write_status(project: Path, directory: Path, status: Status) -> None:
     folder = _folder(project, directory)
-    layout.check_unlinked(directory)
-    layout.check_unlinked(folder)
+    layout.check_unlinked(directory, folder)
     if not (folder / ".gitignore").exists():
         layout.create_run(folder)
     status = msgspec.structs.replace(status, problems=list(map(storable, status.problems)))

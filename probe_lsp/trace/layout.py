@@ -20,6 +20,7 @@ INDEX = "index.msgpack"
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-[0-9a-f]{4}")
 # Traces hold source code and samples of the data.
 PRIVATE_DIRECTORY = 0o700
+_SECONDS_IN_A_DAY = 86_400
 _SEGMENT_NAME = re.compile(r"[0-9]{6,18}\.msgpack")
 
 
@@ -81,18 +82,20 @@ def check_writable(dump_directory: Path) -> None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
-def check_unlinked(folder: Path) -> None:
+def check_unlinked(*folders: Path) -> None:
     """Before writing to a run or a dump directory, either of which may have come with a clone as a link to anywhere."""
-    for path in (folder, *[folder.parent] * (folder.parent.name == DEFAULT_DUMP_DIRECTORY)):
+    for path in folders:
         if path.is_symlink():
             raise TraceError(f"{path} is a link, and probe writes through none: name the folder itself, or set `dir`")
 
 
+def check_safe_to_annotate(run: Path) -> None:
+    """For what is stored when a run is only opened. A dump directory of any other name is the user's own choice."""
+    check_unlinked(run, *[run.parent] * (run.parent.name == DEFAULT_DUMP_DIRECTORY))
+
+
 @contextmanager
 def _writing_to(dump_directory: Path) -> Iterator[None]:
-    # Any other name is the user's own choice.
-    if dump_directory.name == DEFAULT_DUMP_DIRECTORY:
-        check_unlinked(dump_directory)
     try:
         dump_directory.mkdir(parents=True, exist_ok=True)
         yield
@@ -120,9 +123,14 @@ def processes(run: Path) -> list[Path]:
     return [run / name for name in names if segment_numbers(run / name)]
 
 
+def by_start(name: str) -> tuple[bool, str]:
+    """A run from a wrong clock, or from a clone, must not stay the newest for ever."""
+    return name[:8] <= time.strftime("%Y%m%d", time.gmtime(time.time() + _SECONDS_IN_A_DAY)), name
+
+
 def runs(dump_directory: Path) -> list[Path]:
     """Oldest first."""
-    named = (dump_directory / name for name in sorted(_names_in(dump_directory)) if is_run_name(name))
+    named = (dump_directory / name for name in sorted(_names_in(dump_directory), key=by_start) if is_run_name(name))
     # A rank that joins another's run leaves a link under the name that it had given out. A clone's may lead anywhere.
     return [path for path in named if not path.is_symlink() and path.is_dir()]
 

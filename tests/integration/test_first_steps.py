@@ -7,6 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import probe_lsp
+from probe_lsp.analysis.run import Run
+from probe_lsp.cli.main import main
+from probe_lsp.trace import layout
 
 README = Path(__file__).parents[2] / "README.md"
 
@@ -78,3 +84,13 @@ def test_an_unknown_command_gets_a_hint(shell, word, hint):
 
 def test_no_command_gets_the_help(shell):
     assert shell("probe").stdout == shell("probe", "--help").stdout != ""
+
+
+def test_a_dump_directory_may_be_a_link_to_a_scratch_disk(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / ".probe").symlink_to(scratch)
+    with probe_lsp.watch():
+        torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+        assert main(["request", "deep"]) == 0
+    assert Run(layout.find_run(scratch)).report().steps == 1

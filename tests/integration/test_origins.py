@@ -457,3 +457,22 @@ def test_a_script_as_editors_save_it(first_line, encoding, newline, scripts):
 
     assert (place.file, place.line) == (str(path), 11)
     assert place.text[place.column - 1 : place.end_column - 1] == "torch.log(h.abs() + 1 - 9 * bad)"
+
+
+def test_many_faulty_lines_behind_one_call_are_each_found(scripts):
+    lines = "".join(f"            a{n} = (h + 2 - 9 * (step == {5 + 2 * n})).log()\n" for n in range(10))
+    source = f"""
+    class Net(nn.Linear):
+        def forward(self, x, step):
+            h = super().forward(x).tanh()
+{lines}            return {" + ".join(f"a{n}" for n in range(10))}
+    model = Net(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(25):
+        optimizer.zero_grad()
+        model(torch.randn(4, 3), step).mean().backward()
+        optimizer.step()
+    """
+    assert [(each.location.line, each.step) for each in scripts.watched(source).findings] == [
+        (6 + n, 5 + 2 * n) for n in range(10)
+    ]

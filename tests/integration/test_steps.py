@@ -291,3 +291,18 @@ def test_an_optimizer_left_from_an_earlier_cell_does_not_hold_up_the_first_step(
     """
     records = read_records(*layout.processes(scripts.watched(source, deep="auto").directory))
     assert [each.step for each in records if isinstance(each, Deep)] == [0, 1, 2] and not left_over.state
+
+
+def test_inference_before_training_is_in_the_summary_that_counts_its_deep_steps(scripts):
+    source = """
+    model = nn.Linear(2, 2)
+    with torch.no_grad():
+        for _ in range(5):
+            model(torch.randn(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.randn(4, 2)).square().mean().backward()
+        optimizer.step()
+    """
+    assert "no findings in 3 steps and 5 earlier inference calls (8 deep)" in scripts.watched(source, "auto").stderr

@@ -236,14 +236,14 @@ def test_a_dump_with_the_largest_numbers_keeps_its_steps_and_its_finding(clone):
     assert "1 error in 2 steps" in probe("report", dump)[1]
 
 
-def test_nothing_is_written_through_a_dump_directory_that_is_a_link(clone, shell):
+def test_opening_writes_nothing_through_a_dump_directory_that_is_a_link(clone):
     (clone.project / ".probe").symlink_to(clone.outside)
     other = samples.copy_run(samples.EVERY_FILE, clone.project / "other")
     assert probe("report")[0] == probe("compare", other, ".probe")[0] == 0
-    for arguments in (["request", "pause"], ["daemon", "start"]):
-        assert ".probe is a link" in probe(*arguments)[2]
-    (clone.project / "step.py").write_text(
-        "import torch\ntorch.nn.Linear(1, 1)(torch.ones(1)).backward()\nprint('done')"
-    )
-    result = shell("probe", "run", "--dir", clone.project / ".probe", clone.project / "step.py")
-    assert (result.returncode, result.stdout, result.stderr.count(".probe is a link")) == (0, "done\n", 1)
+    assert ".probe is a link" in probe("daemon", "start")[2]
+
+
+def test_a_run_that_is_dated_in_the_future_does_not_hide_later_ones(tmp_path):
+    (tmp_path / "29990101-000000-000000-0000").mkdir()
+    layout.create_run(run := layout.new_run_path(tmp_path))
+    assert layout.find_run(tmp_path) == run

@@ -16,7 +16,7 @@ COMPARISON = "comparison.msgpack"
 
 
 def store_comparison(run: Path, findings: list[Finding]) -> None:
-    layout.check_unlinked(run)
+    layout.check_safe_to_annotate(run)
     layout.replace_file(run / COMPARISON, PREAMBLE + b"".join(map(frame, findings)))
 
 
