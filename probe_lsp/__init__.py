@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from probe_lsp.capture.recording.loading import Loaded
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["load", "record", "save", "start", "stop", "watch"]
 
 
