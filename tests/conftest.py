@@ -28,9 +28,13 @@ def scripts(tmp_path):
     return Scripts(tmp_path, "cpu")
 
 
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def anywhere(request, tmp_path):
-    """As `scripts`, on each kind of device that this machine has."""
+@pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "late"])
+def anywhere(request, tmp_path, monkeypatch):
+    """As `scripts`, on each kind of device. For want of a GPU, the CPU's numbers come only when they are waited for."""
+    if request.param == "late":
+        monkeypatch.setattr("probe_lsp.numerics.norms.Norms.is_ready", lambda _: False)
+        monkeypatch.setattr("probe_lsp.capture.guard._are_finite_on_cpu", lambda _: False)
+        return Scripts(tmp_path, "cpu")
     return Scripts(tmp_path, request.param)
 
 

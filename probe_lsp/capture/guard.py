@@ -74,7 +74,7 @@ class Guard:
         # The pass whose gradients `--on-fault skip` must keep from the weights.
         self.spoiled_pass: Check | None = None
         self._overflow: tuple[ForwardCheck, list[Tensor]] | None = None
-        self._gradients_are_safe = False
+        self._gradients_are_safe = self._gradients_are_huge = False
         self._loss: float | None = None
         self._loss_scale: float | None = None
         self._gradient_norms: dict[int, list[float]] = {}
@@ -186,7 +186,8 @@ class Guard:
             tensors += [value for _, _, value in optimizers.state_of(optimizer)]
         check = UpdateCheck(step, Norms(tensors), tensors, place, optimizer, arguments=arguments)
         self.pending.append(check)
-        self.resolve(wait=is_due)
+        # The reason for a bad update lies in gradients and settings that the next step replaces.
+        self.resolve(wait=is_due or self._gradients_are_huge or optimizers.has_nonfinite_rate(optimizer))
         check.arguments = None
 
     def check_written_weights(self, step: int, also_trained: bool = False) -> None:
@@ -312,6 +313,7 @@ class Guard:
             self._spikes.examine(check, loss)
         total = sum(gradients)
         self._gradients_are_safe = total < optimizers.LARGEST_SAFE_GRADIENT
+        self._gradients_are_huge = not self._gradients_are_safe and total < math.inf
         if self._gradients_are_safe:
             self._scaler_watch.note_sound_pass(max(gradients, default=0.0))
             self._alarms.note(loss, total / check.loss_scale, gradients.count(0.0))

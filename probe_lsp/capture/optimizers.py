@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from numbers import Real
 
 import torch
@@ -34,6 +35,11 @@ def keeps_weights_finite(optimizer: Optimizer) -> bool:
         ):
             return False
     return True
+
+
+def has_nonfinite_rate(optimizer: Optimizer) -> bool:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return any(isinstance(rate, float) and not math.isfinite(rate) for rate in rates)
 
 
 def rounds_each_step(optimizer: Optimizer) -> bool:

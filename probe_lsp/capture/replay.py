@@ -317,6 +317,8 @@ class Replay:
                 tensor = original
         elif tensor is None:
             raise Refusal("one of its inputs no longer exists")
+        elif maker and maker.live and isinstance(use.value.index, SideOutput) and measure(tensor).nonfinite:
+            raise Refusal(f"{maker.name} did not give out the bad value again, as when a hook has been removed")
         elif maker and not maker.live and not use.requires_grad and measure(tensor).nonfinite:
             self._note_lost_maker(maker)
         if use.requires_grad and not (

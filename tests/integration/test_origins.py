@@ -385,14 +385,27 @@ def test_a_nan_that_spreads_before_it_is_hidden_is_a_warning(anywhere):
     assert "hidden by nan_to_num" in finding.notes[0]
 
 
+COLLECTING = """
+extra = []
+def collect(module, inputs, output):
+    extra.append(output[: 1 if bad else 4].std(0).mean())  # culprit
+handle = model.inner.register_forward_hook(collect)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:std")
+def test_an_auxiliary_loss_whose_hook_is_gone_is_not_taken_for_bad_data(anywhere):
+    [finding] = anywhere.watched(training(before=COLLECTING, after="handle.remove()\nh = h + sum(extra)")).findings
+    assert (finding.rule, finding.exact, finding.location.text.strip()) == (
+        "nonfinite-forward",
+        False,
+        "h = model(x, bad)",
+    )
+    assert "a hook has been removed" in finding.notes[0]
+
+
 def test_an_auxiliary_loss_that_leaves_by_a_hook(anywhere):
-    before = """
-    extra = []
-    def collect(module, inputs, output):
-        extra.append(output[: 1 if bad else 4].std(0).mean())  # culprit
-    handle = model.inner.register_forward_hook(collect)
-    """
-    source = training(before=before, after="h = h + sum(extra)", update="handle.remove()")
+    source = training(before=COLLECTING, after="h = h + sum(extra)") + "    handle.remove()\n"
     with pytest.warns(UserWarning, match="std"):
         anywhere.watched(source).assert_blames("forward", 20, "one value")
 
