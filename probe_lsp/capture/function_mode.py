@@ -23,6 +23,7 @@ from probe_lsp.numerics import torch_internals as internals
 
 _INERT, _COMPUTES, _READS, _WRITES = Role.INERT, Role.COMPUTES, Role.READS, Role.WRITES
 _UNRECORDED = (Role.PASSES, Role.IMPORTS)
+_MARKS, _RESHAPES = Role.MARKS, Role.RESHAPES
 
 
 class FunctionMode(TorchFunctionMode):
@@ -46,6 +47,12 @@ class FunctionMode(TorchFunctionMode):
             kwargs = kwargs or {}
             if gate.passing or role in _UNRECORDED or get_ident() != gate.thread_id:
                 return call(func, args, kwargs)
+            if role is _MARKS or role is _RESHAPES:
+                # The calls that were put off must be linked to the tensor as they saw it.
+                if self._tape.backlog.entries:
+                    self._record(self._tape.catch_up)
+                if role is _MARKS:
+                    return call(func, args, kwargs)
             if role is _READS:
                 result = call(func, args, kwargs)
                 kind = type(result)

@@ -78,8 +78,9 @@ class Hooks:
         CallHooks(self._gate, self._functions, optimizer_hooks.recover).install(patches)
         BackwardHook(self._gate).install(patches)
         patches.intercept(torch.utils, "swap_tensors", self._on_swap)
-        # The tracer names values after the variables of the frame that it is called from.
-        patches.intercept(torch.jit, "trace", self._gate.unwatched)
+        # The tracer, which torch 2.16 no longer has, names values after the variables of its caller's frame.
+        if hasattr(torch.jit, "trace"):
+            patches.intercept(torch.jit, "trace", self._gate.unwatched)
         for owner, name in internals.BATCH_FETCHERS:
             patches.intercept(owner, name, self._on_fetch)
         patches.replace(sys, "excepthook", self._exception_hook(sys.excepthook))

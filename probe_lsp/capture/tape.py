@@ -166,7 +166,7 @@ class Tape:
     def link(self, call: Call) -> None:
         """Put a `Use` in place of each tensor among the call's arguments."""
         if self.backlog.entries:
-            self._catch_up()
+            self.catch_up()
         if not call.is_linked:
             call.is_linked, call.uses, call.held = True, [], []
             call.args = [each if type(each) in ATOMS else self.note(each, call) for each in call.args]
@@ -202,7 +202,7 @@ class Tape:
         backlog.entries.append((call, outputs, written, size))
         backlog.nbytes += size
         if size > self.allowance:
-            self._catch_up()
+            self.catch_up()
         elif backlog.nbytes > self.allowance or len(backlog.entries) > MOST_CALLS_KEPT:
             self._make_room()
 
@@ -222,9 +222,9 @@ class Tape:
             while self._ring:
                 self._evict()
         if self.backlog.nbytes > self.allowance or len(self.backlog.entries) > MOST_CALLS_KEPT:
-            self._catch_up()
+            self.catch_up()
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         entries, streak, has_new_writes = self.backlog.entries, self.streak, self.has_new_writes
         with internals.functions_unobserved():
             writes_ahead = self.backlog.count_writes()
@@ -293,7 +293,7 @@ class Tape:
 
     def use(self, tensor: Tensor) -> Use:
         if self.backlog.entries:
-            self._catch_up()
+            self.catch_up()
         value = self._values.get(id(tensor))
         # A sum of losses that is never detached would otherwise chain every step to the next.
         if value is None and (node := internals.node_of(tensor)) is not None:
@@ -305,26 +305,27 @@ class Tape:
 
     def last_write_to(self, tensor: Tensor) -> Call | None:
         if self.backlog.entries:
-            self._catch_up()
+            self.catch_up()
         return self.writes.get(tensor.untyped_storage()) if self.writes and internals.is_ordinary(tensor) else None
 
     def take_last_write_to(self, tensor: Tensor) -> Call | None:
         """Later calls will take the tensor as it is, and not look back past this write."""
         if self.backlog.entries:
-            self._catch_up()
+            self.catch_up()
         return (
             self.writes.pop(tensor.untyped_storage(), None) if self.writes and internals.is_ordinary(tensor) else None
         )
 
     def maker_of(self, tensor: Tensor) -> Call | None:
         if self.backlog.entries:
-            self._catch_up()
+            self.catch_up()
         value = self._values.get(id(tensor))
         return value.call if value is not None and value.call is not None and value.call.live else None
 
     def forget(self, tensor: Tensor) -> None:
-        self._catch_up()
+        self.catch_up()
         self._values.pop(id(tensor), None)
+        self.take_last_write_to(tensor)
 
     def next_step(self) -> None:
         # A batch may have been prepared a step ahead.

@@ -18,6 +18,8 @@ class Role(Enum):
     WRITES = auto()
     # Changes a tensor's shape or storage in place.
     RESHAPES = auto()
+    # Sets whether a tensor requires a gradient.
+    MARKS = auto()
     # `parameter.data = tensor` and `parameter.grad = tensor`.
     BINDS = auto()
     # Hands a tensor's value to Python.
@@ -44,16 +46,18 @@ _NAMES = {
     Role.INERT: """shape size dim ndim numel dtype device requires_grad is_cuda is_cpu is_sparse is_meta layout stride
         __len__ __hash__ is_leaf grad_fn is_floating_point is_complex is_contiguous is_nested data_ptr _version backward
         _set_grad_enabled element_size _base untyped_storage""",
-    Role.PASSES: """requires_grad_ share_memory_ register_hook retain_grad record_stream numpy __array__ __deepcopy__
+    Role.PASSES: """share_memory_ register_hook retain_grad record_stream numpy __array__ __deepcopy__
         __reduce_ex__ __setstate__ _coalesced_ _record_function_enter_new _record_function_exit""",
     Role.RESHAPES: """detach_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ set_ as_strided_
         rename_""",
+    Role.MARKS: "requires_grad_",
     Role.READS: "item tolist __float__ __format__ __repr__ __bool__",
     Role.IMPORTS: "tensor as_tensor asarray new_tensor frombuffer from_file",
     Role.WRITES: """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
         __iand__ __ior__ __ixor__ __ilshift__ __irshift__""",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+_SETTERS = {"data": Role.BINDS, "grad": Role.BINDS, "requires_grad": Role.MARKS}
 _RANDOM = re.compile(
     r"rand|dropout|normal_?$|bernoulli|nomial|poisson$|uniform|exponential|gumbel|rrelu|geometric|cauchy|_gamma"
     r"|dirichlet|attention|fractional|lstm|gru|rnn|orthogonal|lowrank|lobpcg"
@@ -67,7 +71,7 @@ def learn(function: Callable[..., Any]) -> Traits:
         attribute = function.__self__  # type: ignore[attr-defined]
         name = getattr(attribute, "__name__", None) or getattr(attribute.fget, "__name__", "attribute")
     if accessor in ("__set__", "__delete__"):
-        role = Role.BINDS if accessor == "__set__" and name in ("data", "grad") else Role.PASSES
+        role = _SETTERS.get(name, Role.PASSES) if accessor == "__set__" else Role.PASSES
     elif accessor == "__get__" and name in ("grad", "_grad"):
         role = Role.PASSES
     else:

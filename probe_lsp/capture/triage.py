@@ -35,6 +35,7 @@ class Triage:
         self.updates = UpdateTriage(investigator, models, sites, baseline, clock)
         # A bad scalar that the program read before any backward pass, and the calls that made it.
         self._suspect: tuple[Verdict, set[int]] | None = None
+        self._step_of_bad_output = -math.inf
 
     @property
     def has_suspect(self) -> bool:
@@ -121,6 +122,7 @@ class Triage:
         ):
             self._investigator.dismiss(verdict)
             return False
+        self._step_of_bad_output = check.step
         return self._publish(verdict, check, reaches_weights=False) is not None
 
     def bad_scalar(self, value: Use, step: int, place: Place, is_loss: bool) -> bool:
@@ -165,7 +167,8 @@ class Triage:
 
     def crash(self, error: BaseException, step: int, place: Place, request: Request) -> None:
         """The program is dying of an error that speaks of NaN, such as a distribution's check of its arguments."""
-        if self.updates.blames_weights(self._models.parameters(), step):
+        # In inference, the step of a call whose output has been reported is over before the output is used.
+        if step == self._step_of_bad_output + 1 or self.updates.blames_weights(self._models.parameters(), step):
             return
         fault = Fault("crash", step, rank_and_world_size()[0], name=type(error).__name__, site=self._sites.site(place))
         verdict = self._investigator.examine(fault, request)

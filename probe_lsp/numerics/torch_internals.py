@@ -404,7 +404,7 @@ def is_tracing() -> bool:
     return bool(
         _is_jit_tracing()
         or _transforms_active()
-        or torch.compiler._is_compiling_flag
+        or torch.compiler.is_compiling()
         or (_dispatch_modes() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
     )
 
@@ -416,7 +416,7 @@ def is_plain_eager() -> bool:
 
 def is_diverted() -> bool:
     """Whether a module that began as plain eager code is now inside a transform, an export or a graph capture."""
-    return bool(_transforms_active() or torch.compiler._is_compiling_flag or is_capturing_cuda_graph())
+    return bool(_transforms_active() or torch.compiler.is_compiling() or is_capturing_cuda_graph())
 
 
 def is_capturing_cuda_graph() -> bool:

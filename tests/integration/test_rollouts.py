@@ -93,3 +93,40 @@ def test_a_watched_block_that_dies_of_a_nan_says_where_it_was_born(scripts):
         scripts.watched(source)
     [found] = Run(layout.find_run(scripts.folder / "dumps")).report().findings
     assert found.location.text.endswith("# culprit")
+
+
+def test_a_sampler_that_dies_of_a_reported_output_adds_no_finding(scripts):
+    source = """
+    import transformers
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    class Late(nn.Module):
+        def forward(self, h):
+            self.calls = getattr(self, "calls", 0) + 1
+            return h / (1.0 - (self.calls > 20))  # culprit
+    model.transformer.h[0].mlp.dropout = Late()
+    model.generate(torch.ones(1, 1).long(), do_sample=True, min_new_tokens=30, max_new_tokens=30, pad_token_id=0)
+    """
+    with pytest.raises(RuntimeError, match="nan"):
+        scripts.watched(source, "auto")
+    [found] = Run(layout.find_run(scripts.folder / "dumps")).report().findings
+    assert found.location.text.endswith("# culprit")
+
+
+@pytest.mark.parametrize("change", ["r.requires_grad_()", "r.requires_grad = True", "r.unsqueeze_(0).requires_grad_()"])
+def test_a_tensor_that_is_written_to_and_then_given_a_gradient_is_replayed_as_it_was(change, scripts):
+    source = f"""
+    model = nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(12):
+        r = torch.rand(8, 1) + 0.1
+        r[0] = 1.0 - (step == 10)
+        {change}
+        u = model(r)
+        (slope,) = torch.autograd.grad(u, r, torch.ones_like(u), create_graph=True)
+        residual = slope / r  # culprit
+        optimizer.zero_grad()
+        residual.square().mean().backward()
+        optimizer.step()
+    """
+    scripts.watched(source).assert_blames("forward", 10, "division by 0")
