@@ -22,6 +22,8 @@ def open_debugger(sites: Sites, outcome: Outcome, origin: int) -> None:
     scope["probe_inputs"] = outcome.saved_inputs.get(origin, [])
     try:
         debugger = pdb.Pdb(stdout=sys.stderr, nosigint=True)
+        # Line editing prompts on stdout, which may be the program's data.
+        debugger.use_rawinput = sys.stdout.isatty()
         debugger.reset()
         debugger.interaction(None, TracebackType(None, *stop))
     finally:

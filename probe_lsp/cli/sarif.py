@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -51,7 +51,7 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _location(place: Location, directory: str) -> dict[str, Any]:
-    path = PurePath(place.file)
+    path = Path(place.file)
     if directory and path.is_relative_to(directory):
         path = path.relative_to(directory)
     region = {

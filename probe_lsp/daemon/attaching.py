@@ -14,7 +14,6 @@ import psutil
 
 from probe_lsp import __version__
 from probe_lsp.daemon import processes
-from probe_lsp.daemon.injector import ENDED
 from probe_lsp.daemon.processes import as_owner_of, mail_of
 from probe_lsp.daemon.waking import BOOT, WAY_OUT, wake
 from probe_lsp.errors import ProbeError
@@ -25,6 +24,7 @@ from probe_lsp.trace.mailbox import Letter, Reply
 
 BORROWED = ("msgspec", "safetensors", "probe_lsp")
 SECONDS_BETWEEN_LOOKS = 0.01
+ENDED = "it has ended"
 
 
 class Refusal(ProbeError):
@@ -126,7 +126,7 @@ def _when_it_will_hear(letter: Letter) -> str:
     if letter.wish == "detach":
         return "at its next step"
     when = "once its main thread is back from the call that it is in"
-    return when if sys.platform == "linux" else f"{when}, if it has the start-up hook (else {WAY_OUT})"
+    return f"{when} (if that never comes, {WAY_OUT})"
 
 
 def _run_of(worker: psutil.Process) -> Path | None:

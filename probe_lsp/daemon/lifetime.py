@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ import psutil
 
 from probe_lsp.daemon.processes import own_processes
 from probe_lsp.daemon.status import dump_directory_of
-from probe_lsp.daemon.waking import start_detached
+from probe_lsp.daemon.waking import PACKAGE
 from probe_lsp.errors import ProbeError
 from probe_lsp.trace import layout
 
@@ -39,7 +40,15 @@ def start(project: Path) -> tuple[int, bool]:
         if running := find(project):
             return running.pid, False
         layout.check_writable(dump_directory_of(project))
-        daemon = start_detached(SERVICE, str(project), stderr=subprocess.PIPE)
+        # Out of the terminal's reach, and not in the project, whose files `-m` would put before Python's own.
+        daemon = subprocess.Popen(
+            [sys.executable, "-m", SERVICE, str(project)],
+            cwd=PACKAGE.parent,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
         assert daemon.stderr
         with daemon.stderr:
             complaint = daemon.stderr.read().decode(errors="replace").strip()

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from probe_lsp.daemon import attaching, processes
-from probe_lsp.daemon.injector import ENDED
+from probe_lsp.daemon.attaching import ENDED
 from probe_lsp.daemon.status import dump_directory_of
 from probe_lsp.options import Options
 from probe_lsp.trace.mailbox import Letter, Reply

@@ -87,7 +87,7 @@ def _attach(folder: Path, pid: int) -> Verdict:
 
     from probe_lsp.daemon.waking import WAY_OUT, has_dormant_hook
 
-    route = "through the start-up hook" if has_dormant_hook(psutil.Process(pid)) else "by ptrace"
+    route = "through the start-up hook" if has_dormant_hook(psutil.Process(pid)) else "by sys.remote_exec"
     result = _probe(folder, "attach", "--wait", "30", str(pid))
     if result.stdout.startswith("attached"):
         return Verdict("ok", "attach", route)

@@ -31,11 +31,12 @@ def load_values(file: Path, key: str | None = None) -> dict[str, Value]:
         if file.suffix.lower() == ".safetensors":
             with safe_open(file, "pt") as opened:
                 return {name: opened.get_tensor(name) for name in opened.offset_keys()}
-        if is_archive := zipfile.is_zipfile(file):
-            with zipfile.ZipFile(file) as archive:
-                if sum(each.file_size for each in archive.infolist()) > file.stat().st_size:
-                    raise ValueError("it is compressed, which nothing that torch saves is")
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=is_archive)
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is no checkpoint, or is in the format from before torch 1.6: save it again")
+        with zipfile.ZipFile(file) as archive:
+            if sum(each.file_size for each in archive.infolist()) > file.stat().st_size:
+                raise ValueError("it is compressed, which nothing that torch saves is")
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         return dict(_flattened(content, "", iter(range(MOST_VALUES))))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -112,12 +112,7 @@ BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
 TRANSFORMS = [(apis, "vmap_impl", "vmap"), (eager_transforms, "grad_and_value_impl", "grad")]
 BATCH_FETCHERS = [(data_utils.fetch._MapDatasetFetcher, "fetch"), (data_utils.fetch._IterableDatasetFetcher, "fetch")]
 apply_function: Callable[..., Any] = _C._FunctionBase.__dict__["apply"]
-# Up to torch 2.13, `Function.apply` reaches C++ through a base class, where a patch also catches older aliases of it.
-_IS_APPLY_NATIVE = vars(torch.autograd.Function)["apply"] is apply_function
-FUNCTION_APPLY = (
-    torch.autograd.Function if _IS_APPLY_NATIVE else torch.autograd.function._SingleLevelFunction,
-    "apply",
-)
+FUNCTION_APPLY = (torch.autograd.Function, "apply")
 
 # Autograd
 
@@ -327,7 +322,7 @@ def _fsdp_states(root: torch.nn.Module) -> list[Any]:
 
 
 def _units_of(state: Any) -> list[Any]:
-    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+    return list(state._fsdp_param_groups)
 
 
 def fsdp_units(root: torch.nn.Module) -> list[Any]:
@@ -343,7 +338,7 @@ def shards_of(unit: Any) -> list[Shard] | None:
         group, at = getattr(each.mesh_info, "shard_process_group", None), each._module_info
         ranks = torch.distributed.get_process_group_ranks(group) if group else [torch.distributed.get_rank()]
         slots = [(at.module, at.param_name), *zip(at.shared_modules, at.shared_param_names, strict=True)]
-        dtype = (each.sharded_param.is_floating_point() and unit.mp_policy.param_dtype) or each.sharded_param.dtype
+        dtype = (each.sharded_param.is_floating_point() and each.mp_policy.param_dtype) or each.sharded_param.dtype
         shards.append(Shard(each.sharded_param, each.fsdp_placement.dim, ranks, dtype, each.device, slots))
     return shards
 
@@ -370,23 +365,6 @@ def idle_fsdp(root: torch.nn.Module, on_exit: Callable[[Callable[[], object]], N
         on_exit(waiting.clear)
         for unit in _units_of(state):
             change(unit, "_sharded_state", sharding.ShardedState.UNSHARDED)
-        if not hasattr(state, "_cast_forward_inputs"):
-            _cast_as_fsdp_would(state, on_exit)
-
-
-def _cast_as_fsdp_would(state: Any, on_exit: Callable[[Callable[[], object]], None]) -> None:
-    """torch 2.11's idle hooks do not cast."""
-    policy, common = state._mp_policy, sys.modules[f"{_FULLY_SHARD}._fsdp_common"]
-
-    def cast(dtype: torch.dtype | None, values: Any) -> Any:
-        convert = functools.partial(common._cast_fp_tensor, dtype)
-        return sys.modules["torch.distributed.utils"]._apply_to_tensors(convert, values) if dtype else values
-
-    input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
-    for module in state._modules:
-        before = module.register_forward_pre_hook(lambda _, *given: cast(input_dtype, given), with_kwargs=True)
-        on_exit(before.remove)
-        on_exit(module.register_forward_hook(lambda _, __, output: cast(policy.output_dtype, output)).remove)
 
 
 # Tracing and compiling

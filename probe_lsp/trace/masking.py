@@ -6,11 +6,12 @@ in an exception's message, or among a recorded call's arguments.
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import sys
 import zlib
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import TypeVar
 
 import msgspec
@@ -50,7 +51,7 @@ class Mask:
         for secret, beginning in self._secrets.items():
             for found in re.finditer(re.escape(beginning), content):
                 start = found.start()
-                length = len(os.path.commonprefix([secret, content[start : start + len(secret)]]))  # noqa: RUF071
+                length = sum(takewhile(bool, map(operator.eq, secret, content[start : start + len(secret)])))
                 # Of the same length, so that msgpack stays valid and columns stay right.
                 masked[start : start + length] = b"*" * length
         if masked == content:

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from probe_lsp.analysis.run import Run
-from probe_lsp.daemon import attaching, processes, waking
+from probe_lsp.daemon import attaching, waking
 from probe_lsp.trace import layout, mailbox
 from probe_lsp.trace.mailbox import Letter, Reply
 
@@ -28,7 +28,7 @@ WAIT = ("--wait", 120)
 
 def may_ptrace():
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
-    return os.uname().machine == "x86_64" and (not scope.exists() or os.geteuid() == 0 or int(scope.read_text()) == 0)
+    return not scope.exists() or os.geteuid() == 0 or int(scope.read_text()) == 0
 
 
 needs_ptrace = pytest.mark.skipif(not may_ptrace(), reason="ptrace is forbidden here")
@@ -87,20 +87,17 @@ def test_cycles_leave_the_weights_bit_identical(cycles, pause, trainee, scripts,
 @needs_ptrace
 @pytest.mark.parametrize("tries", [2, pytest.param(40, marks=pytest.mark.slow)])
 def test_ctrl_c_or_a_kill_during_an_attach_does_not_hurt(tries, trainee, scripts, spawn, probe, tmp_path):
-    # The main thread only waits here, as in a program that trains beside its user interface.
-    source = "import threading; thread = threading.Thread(target=lambda: print(train(pause=0.02))); thread.start(); thread.join()"
-    process = spawn(scripts.write(trainee + source))
+    process = spawn(scripts.write(trainee + "print(train(pause=0.02))"))
     assert process.stdout.readline() == "training\n"
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     for number in [signal.SIGINT, signal.SIGKILL] * (tries // 2):
         command = spawn("-m", "probe_lsp", "attach", process.pid, start_new_session=True, preexec_fn=restore)
-        # To the whole group, as from a terminal, and just when the injector is at work.
-        children = Path(f"/proc/{command.pid}/task/{command.pid}/children")
-        target, injectors = psutil.Process(process.pid), ""
-        while command.poll() is None and processes.status_field(target, "TracerPid") == "0":
-            if injectors and random.random() < 0.001:
-                break
-            injectors = children.read_text() if children.exists() else ""
+        # To the whole group, as from a terminal, and just as the process is being woken.
+        script = mailbox.path_of(process.pid, "py")
+        before = layout.stamp_of(script)
+        while command.poll() is None and layout.stamp_of(script) == before:
+            pass
+        time.sleep(random.random() * 0.005)
         if command.poll() is None:
             os.killpg(command.pid, number)
         assert "Traceback" not in command.communicate()[1]
@@ -149,9 +146,11 @@ def test_the_start_up_hook_wakes_an_environment_without_probe(trainee, scripts, 
     assert "is on" in probe("hook", "on", "--python", python).out
     # Newer Pythons load this codec to read any .pth file.
     assert modules() - loaded - {"encodings.utf_8_sig"} == {"_probe_dormant"}
-    process = spawn(scripts.write(trainee + "train(pause=0.02)"), python=python, env={"PYTHONPATH": ""})
+    # The main thread only waits here, as in a program that trains beside its user interface.
+    source = "import threading; thread = threading.Thread(target=train, kwargs={'pause': 0.02}); thread.start(); thread.join()"
+    process = spawn(scripts.write(trainee + source), python=python, env={"PYTHONPATH": ""})
     assert process.stdout.readline() == "training\n"
-    monkeypatch.setattr(waking, "start_detached", lambda *_, **__: pytest.fail("an injector was started"))
+    monkeypatch.delattr(sys, "remote_exec")
 
     (tmp_path / "file").touch()
     refused = probe("attach", process.pid, "--dir", tmp_path / "file" / "dumps", *WAIT)
@@ -189,10 +188,10 @@ PRETENDER = (
     ("prelude", "lacking", "cause"),
     [
         ("import time; print(flush=True)\n", (), "it has not imported torch"),
-        (PRETENDER.format("2.4.1+cu121"), (), "it runs torch 2.4.1+cu121, and probe needs 2.11 or later"),
-        (PRETENDER.format("2.13.0"), ("numpy",), "its environment lacks numpy: run `{python} -m pip install numpy`"),
+        (PRETENDER.format("2.4.1+cu121"), (), "it runs torch 2.4.1+cu121, and probe needs 2.15 or later"),
+        (PRETENDER.format("2.16.0"), ("numpy",), "its environment lacks numpy: run `{python} -m pip install numpy`"),
         (
-            PRETENDER.format("2.13.0") + "sys.implementation.cache_tag = 'cpython-399'\n",
+            PRETENDER.format("2.16.0") + "sys.implementation.cache_tag = 'cpython-399'\n",
             ("msgspec",),
             "its environment lacks msgspec: run `{python} -m pip install msgspec`",
         ),
@@ -225,13 +224,22 @@ def test_a_blocked_call_is_not_cut_short_and_the_attach_is_queued(spawn):
 
 
 @needs_ptrace
-def test_a_refusal_names_the_cause_and_the_way_out(spawn):
-    process = spawn(
-        "-c", "import ctypes, time; ctypes.CDLL(None).ptrace(0, 0, 0, 0); print(flush=True); time.sleep(99)"
-    )
-    process.stdout.readline()
+@pytest.mark.parametrize(
+    ("python", "switch", "cause"),
+    [
+        (sys.executable, "1", "remote debugging switched off; run `probe hook on`"),
+        ("/usr/bin/python3", "", "it does not run Python 3"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_the_way_out(python, switch, cause, spawn):
+    if not shutil.which(python):
+        pytest.skip("needs another Python")
+    code = "import sys, time; print(sys.implementation.cache_tag, flush=True); time.sleep(99)"
+    process = spawn("-c", code, python=python, env={"PYTHON_DISABLE_REMOTE_DEBUG": switch})
+    if process.stdout.readline().strip() == sys.implementation.cache_tag and not switch:
+        pytest.skip("needs another Python")
     worker = psutil.Process(process.pid)
-    with pytest.raises(attaching.Refusal, match=f"process {os.getpid()} is tracing it already; run `probe hook on`"):
+    with pytest.raises(attaching.Refusal, match=cause):
         attaching.ask_to_attach(worker, attaching.options_for(worker, None))
     assert not attaching.is_asked_to_attach(worker)
 

@@ -195,7 +195,7 @@ def test_checkpoints_differ_in_values_shapes_names_and_plain_numbers(compare, st
     other = copy.deepcopy(state) | {"0.weight": state["0.weight"].T, "2.bias": torch.ones(3), "extra": torch.ones(1)}
     other["2.weight"][0, 0] = math.nan
     torch.save(state | {"lr": 0.1}, tmp_path / "a.pt")
-    torch.save(other | {"lr": 0.2}, tmp_path / "b.ckpt", _use_new_zipfile_serialization=False)
+    torch.save(other | {"lr": 0.2}, tmp_path / "b.ckpt")
     text = compare(tmp_path / "a.pt", tmp_path / "b.ckpt")
     for told in ("2 of 10 tensors differ; the first is 0.weight", "2.weight, with NaN", "2.bias is float32[3]"):
         assert told in text

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -40,12 +39,11 @@ def test_the_demo_neither_runs_nor_overwrites_another_script_of_its_name(shell, 
     assert "probe_demo.py is here already" in demo.stderr
 
 
-@pytest.mark.skipif(not shutil.which("linux32"), reason="needs a way to look like a machine without ptrace")
-def test_the_doctor_finds_that_training_works_and_says_how_to_attach_without_ptrace(tmp_path):
-    environment = os.environ | {"RANK": "1", "WORLD_SIZE": "2"}
+def test_the_doctor_finds_that_training_works_and_says_how_to_allow_attaching(tmp_path):
+    environment = os.environ | {"RANK": "1", "WORLD_SIZE": "2", "PYTHON_DISABLE_REMOTE_DEBUG": "1"}
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])
     doctor = subprocess.run(
-        ["linux32", sys.executable, "-m", "probe_lsp", "doctor"],
+        [sys.executable, "-m", "probe_lsp", "doctor"],
         cwd=tmp_path,
         env=environment,
         capture_output=True,
@@ -54,7 +52,7 @@ def test_the_doctor_finds_that_training_works_and_says_how_to_attach_without_ptr
     states = verdicts(doctor.stdout)
     assert (doctor.returncode, states.pop("attach"), set(states.values())) == (0, "limited", {"ok"}), doctor.stdout
     assert "run on cpu" in states
-    assert re.search(r"only on x86-64 Linux\n +help: run `probe hook on`", doctor.stdout)
+    assert re.search(r"switched off\n +help: run `probe hook on`", doctor.stdout)
     assert os.listdir(tmp_path) == []
 
 

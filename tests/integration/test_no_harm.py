@@ -120,7 +120,8 @@ HEALTHY = {
             optimizer.step()
     """,
     "lazy modules, scripts and torch.func": """
-        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), torch.jit.script(nn.Linear(4, 2)))
+        script, trace = (getattr(torch.jit, name, lambda module, *_: module) for name in ("script", "trace"))
+        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), script(nn.Linear(4, 2)))
         model(torch.randn(3, 5))
         optimizer = torch.optim.RMSprop(model.parameters())
         for step in range(4):
@@ -128,7 +129,7 @@ HEALTHY = {
             model(torch.randn(3, 5)).sum().backward()
             optimizer.step()
             extra = torch.vmap(torch.func.grad(lambda x: model[0](x).sin().sum()))(torch.randn(3, 5))
-        traced = torch.jit.trace(model[0], torch.randn(3, 5))
+        traced = trace(model[0], torch.randn(3, 5))
         print(torch.fx.symbolic_trace(model[0]).code, traced(torch.ones(1, 5)))
         print(torch.export.export(model[0], (torch.ones(1, 5),)).graph)
     """,

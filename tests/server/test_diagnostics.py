@@ -164,7 +164,7 @@ def test_a_damaged_or_newer_trace_gives_one_message_and_the_server_goes_on(edito
     client = editor()
     client.until(lambda: client.squiggles(run.path) and client.messages)
 
-    newer = run.directory.with_name("29990101-000000-000000-abcd") / process.name
+    newer = layout.new_run_path(run.directory.parent) / process.name
     newer.mkdir(parents=True)
     layout.segment_path(newer, 0).write_bytes(b"PROBE\n\x07\0\x07\0" + content[10:])
     client.until(lambda: len(client.messages) > 1 and not client.squiggles(run.path))

@@ -15,21 +15,21 @@ if TYPE_CHECKING:
 
     letter: "Any" = None
 
-OLDEST_PYTHON = (3, 11)
-OLDEST_TORCH = (2, 11)
+OLDEST_PYTHON = (3, 15)
+OLDEST_TORCH = (2, 15)
 LONGEST_IMPORT_SECONDS = 10
 ENTRY = "probe_lsp.capture.lifecycle"
 
 
 def check_versions() -> None:
     if sys.version_info < OLDEST_PYTHON:
-        raise ImportError(f"it runs Python {sys.version.split()[0]}, and probe needs 3.11 or later")
+        raise ImportError(f"it runs Python {sys.version.split()[0]}, and probe needs 3.15 or later")
     if "torch" not in sys.modules:
         raise ImportError("it has not imported torch")
     # This waits if another thread is still importing it.
     version = str(__import__("torch").__version__)
     if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
-        raise ImportError(f"it runs torch {version}, and probe needs 2.11 or later")
+        raise ImportError(f"it runs torch {version}, and probe needs 2.15 or later")
 
 
 def borrow(name: str) -> None:

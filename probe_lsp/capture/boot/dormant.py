@@ -1,7 +1,7 @@
 """Opens the letter that `probe attach` has left for this process, in a thread of its own.
 
-`probe hook on` copies this file into an environment, where it waits for a signal; an injector runs its text. So it may
-meet any Python, and imports nothing before it is woken.
+`probe hook on` copies this file into an environment, where it waits for a signal; `sys.remote_exec` runs its text.
+So it may meet any Python, and imports nothing before it is woken.
 """
 
 import sys
