@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Development pins torch; the package itself accepts a range.
-TORCH := torch==2.13.0
+TORCH := torch==2.16.0
 EXTENSION := vscode-extension
 NPM := npm --prefix $(EXTENSION) --silent
 # Tests start many processes, and each would compile probe anew.

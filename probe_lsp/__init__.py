@@ -1,7 +1,5 @@
 """probe names the expression that broke the numbers in a PyTorch program."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -1,7 +1,5 @@
 """What a user can choose about a run, and how it reaches the processes that `probe run` starts."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The options of `--perturb` and `--fix`, checked and parsed."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The options of `--record`, checked and parsed."""
 
-from __future__ import annotations
-
 import re
 from enum import IntEnum
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The names of the rules, which are also the keys for silencing them, and what each reports."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

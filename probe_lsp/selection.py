@@ -1,7 +1,5 @@
 """Choosing steps by number, and modules and operators by name."""
 
-from __future__ import annotations
-
 import re
 import sys
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """`[tool.probe]` in pyproject.toml, which holds for every front end."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +10,7 @@ from probe_lsp.errors import OptionError
 from probe_lsp.options import Options, parse_size
 from probe_lsp.rules import RULES
 from probe_lsp.thresholds import Thresholds
+lazy from probe_lsp import perturbation_plan, recording_plan
 
 PROJECT_FILE = "pyproject.toml"
 LONGEST_PROJECT_FILE = 1 << 20
@@ -56,12 +55,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
         values |= {name: value for name, value in chosen.items() if value is not None}
         values["max_size"] = parse_size(values["max_size"])
         if _chooses(values, "perturb", "fix"):
-            from probe_lsp import perturbation_plan
-
             values |= perturbation_plan.as_options(values)
         if _chooses(values, "record"):
-            from probe_lsp import recording_plan
-
             values |= recording_plan.as_options(values)
         return Options(**values).checked()
 

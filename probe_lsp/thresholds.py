@@ -1,7 +1,5 @@
 """`[tool.probe.thresholds]`: where the rules for silent faults draw their lines."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec

@@ -1,7 +1,5 @@
 """A deep step's statistics, read as a flow of non-finite values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 

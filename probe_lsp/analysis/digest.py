@@ -1,7 +1,5 @@
 """Many tensors and many steps in a few characters."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

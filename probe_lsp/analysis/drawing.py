@@ -1,7 +1,5 @@
 """Values drawn to match a tensor's recorded statistics, for a call whose own tensors were not saved."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The replica-drift rule: two ranks' samples of a DistributedDataParallel model, and why they differ."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What is known about a fault: the flow of non-finite values, from a replay or from a deep step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

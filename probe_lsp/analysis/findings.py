@@ -1,7 +1,5 @@
 """Making a finding, with an id that stays the same for its cause."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Edits for the remedies that are mechanical."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import math

@@ -1,7 +1,5 @@
 """What each expression produced in a process's deep steps, in bounded memory however long the run."""
 
-from __future__ import annotations
-
 import math
 import struct
 import time

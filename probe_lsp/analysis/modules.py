@@ -1,7 +1,5 @@
 """A run's modules as a tree, with what is known of each."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field

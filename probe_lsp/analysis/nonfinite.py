@@ -1,7 +1,5 @@
 """The nonfinite-* rules: a fault's evidence, worded as a finding."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from probe_lsp.analysis import operators

@@ -1,7 +1,5 @@
 """Families of operators, by a name that is the same for ATen's spelling and Python's."""
 
-from __future__ import annotations
-
 import functools
 import re
 

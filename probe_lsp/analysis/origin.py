@@ -1,7 +1,5 @@
 """Following non-finite values back to where they were born."""
 
-from __future__ import annotations
-
 import math
 from enum import IntEnum
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What perturbation showed at a site or in a module, in words, for any front end."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 
 from probe_lsp.analysis.phrases import number, plural

@@ -1,7 +1,5 @@
 """Numbers, tensors and places in words."""
 
-from __future__ import annotations
-
 import math
 import re
 

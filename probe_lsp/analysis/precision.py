@@ -1,7 +1,5 @@
 """The precision-* rules: a confirmed suspect, or a kernel that disagrees with itself, worded as a finding."""
 
-from __future__ import annotations
-
 import math
 import shlex
 from collections.abc import Mapping

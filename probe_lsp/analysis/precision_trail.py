@@ -1,7 +1,5 @@
 """How error passes from call to call in a shadowed step, and which calls that makes suspects."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

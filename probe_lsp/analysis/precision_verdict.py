@@ -1,7 +1,5 @@
 """Whether a suspect does harm, and which call lost the bits, from what the experiments on it showed."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The likely reason why a call made non-finite values, and the way out."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

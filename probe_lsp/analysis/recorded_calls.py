@@ -1,7 +1,5 @@
 """The calls of a run's deep steps, each with the statistics of what it was given."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,14 +1,12 @@
 """A run's recorded calls and saved values, put together for reading. No tensor is loaded."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from probe_lsp.analysis.operators import canonical
 from probe_lsp.recording_plan import Plan
@@ -31,7 +29,6 @@ from probe_lsp.trace.records import Header, Location, Site
 from probe_lsp.trace.stats import Stats
 
 FILTERS = ("steps", "ranks", "tokens", "modules")
-T = TypeVar("T")
 
 
 class Value(NamedTuple):
@@ -139,5 +136,5 @@ class _Rows:
         )
 
 
-def _at(items: Sequence[T], index: int) -> T | None:
+def _at[T](items: Sequence[T], index: int) -> T | None:
     return items[index] if 0 <= index < len(items) else None

@@ -1,7 +1,5 @@
 """The one incremental pass from records to findings, for a live run and for a stored trace alike."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """A whole run: its processes' summaries merged, with one finding for one cause."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Writing a finding's standalone script and its tensors. It needs no torch, so any front end may call it."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """Whether to offer `probe repro` with a finding. Light enough for the training process, which prints findings."""
 
-from __future__ import annotations
-
 from probe_lsp.trace.records import Finding
 
 # The other rules are about how training goes, which no single call can show.

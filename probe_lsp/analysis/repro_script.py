@@ -3,8 +3,6 @@
 The recipe is untrusted. Each name in it is checked against a closed set, and each string stays a literal.
 """
 
-from __future__ import annotations
-
 import keyword
 import math
 import re

@@ -1,7 +1,5 @@
 """A stored run as every front end sees it, kept up to date while it grows."""
 
-from __future__ import annotations
-
 import math
 import os
 import socket
@@ -10,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+
+lazy import psutil
 
 from probe_lsp.analysis.comparing.stored import StoredComparison
 from probe_lsp.analysis.report import Report, merge
@@ -160,11 +160,9 @@ def _is_alive(tail: Tail) -> bool:
 
 
 def is_running(header: Header | Launcher) -> bool:
-    import psutil
-
     try:
         process = psutil.Process(header.pid)
         # A process's start is known only to the second.
         return process.create_time() < header.started + 2 and process.status() != psutil.STATUS_ZOMBIE
-    except (psutil.Error, ValueError, OverflowError):
+    except psutil.Error, ValueError, OverflowError:
         return False

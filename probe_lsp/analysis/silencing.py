@@ -1,7 +1,5 @@
 """What the project says about findings: ignored rules, ignore comments and severities."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace

@@ -1,12 +1,11 @@
 """Runs and their records, whether probe wrote them or they are imported from a dump of msprobe's."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 
 from probe_lsp.trace import layout, msprobe_layout
 from probe_lsp.trace.reader import Cursor, Tail
+lazy from probe_lsp.analysis.imported.readers import ImportedCursor, ImportedTail
 
 
 def runs_at(path: Path) -> list[Path]:
@@ -37,14 +36,10 @@ def cursor_of(process: Path, segment: int = 0, offset: int = 0, kinds: tuple[typ
     """An imported process has no segments, and is read from its start."""
     if not msprobe_layout.is_process(process):
         return Cursor(process, segment, offset, kinds)
-    from probe_lsp.analysis.imported.readers import ImportedCursor
-
     return ImportedCursor(process, kinds)
 
 
 def tail_of(process: Path) -> Tail:
     if not msprobe_layout.is_process(process):
         return Tail(process)
-    from probe_lsp.analysis.imported.readers import ImportedTail
-
     return ImportedTail(process)

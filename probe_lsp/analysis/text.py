@@ -1,7 +1,5 @@
 """Findings and reports as text, for a terminal or a log."""
 
-from __future__ import annotations
-
 import os
 import unicodedata
 from typing import TextIO

@@ -1,7 +1,5 @@
 """What the deep steps before a NaN show of its coming."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The likely reason why an optimizer step made non-finite weights or state."""
 
-from __future__ import annotations
-
 import math
 
 from probe_lsp.analysis.evidence import Update

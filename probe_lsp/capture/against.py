@@ -1,13 +1,12 @@
 """`--against`: each step is compared with the reference's as it ends, until the runs part."""
 
-from __future__ import annotations
-
 import os
 import platform
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
+lazy from safetensors.torch import save
 
 from probe_lsp.analysis.comparing.comparer import Comparer, StepComparison
 from probe_lsp.analysis.comparing.runs import Follower, processes_by_rank
@@ -102,8 +101,6 @@ class Against:
         if not tensors:
             self._recorder.publish(finding, None)
             return
-        from safetensors.torch import save
-
         remedy = _AFTER_SAVING if finding.rule == "compare-call" else finding.remedy
         finding = replace(finding, notes=[*finding.notes, f"saved: {', '.join(tensors)}"], remedy=remedy)
         self._recorder.publish(finding, lambda: save(tensors))

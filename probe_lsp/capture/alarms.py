@@ -1,7 +1,5 @@
 """What a guarded step watches besides NaN, in a few comparisons: the loss for spikes, the gradients for a change."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 

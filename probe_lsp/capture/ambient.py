@@ -1,7 +1,5 @@
 """What a call depends on without being given it: random generators, grad mode, autocast, the default device."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -57,7 +55,7 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return all(_same(one[key], other[key]) for key in one)
     if isinstance(one, tuple) and not isinstance(one[0], int):
-        return all(map(_same, one, other))
+        return all(map(_same, one, other, strict=False))
     return bool((one == other).all() if isinstance(one, np.ndarray | torch.Tensor) else one == other)
 
 

@@ -1,17 +1,12 @@
 """Calls that are kept with their tensors as they are. Linking one costs more than all else, and is seldom needed."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from probe_lsp.numerics import torch_internals as internals
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.tape import Call
+lazy from probe_lsp.capture.tape import Call
 
 # So many calls are history enough: a longer backlog that is full loses its oldest.
 LEAST_CALLS_KEPT = 256

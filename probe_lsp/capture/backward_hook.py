@@ -1,7 +1,5 @@
 """The hook on autograd's engine, through which every `backward` and `autograd.grad` goes."""
 
-from __future__ import annotations
-
 import sys
 from threading import get_ident
 from types import FrameType

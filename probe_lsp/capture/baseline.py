@@ -1,7 +1,5 @@
 """Which parameters and buffers are non-finite for a reason that is already known."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterable
 

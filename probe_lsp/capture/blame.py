@@ -1,7 +1,5 @@
 """Settling among the ranks which of them reports a fault that many have seen."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 import msgspec

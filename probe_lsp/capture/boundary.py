@@ -1,7 +1,5 @@
 """Waiting for the gap between two steps: the one place where hooks can come or go without a step being half seen."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

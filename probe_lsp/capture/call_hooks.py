@@ -1,7 +1,5 @@
 """Hooks on the calls that are taken as a whole: of modules, compiled callables, autograd functions and transforms."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

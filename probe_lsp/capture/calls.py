@@ -1,10 +1,8 @@
 """The outermost calls of modules, compiled callables and autograd functions: taping them, and checking inference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +16,7 @@ from probe_lsp.capture.shards import can_be_made_whole
 from probe_lsp.capture.sites import Place
 from probe_lsp.capture.tape import LEAST_ALLOWANCE, LEAST_STREAK, Call, are_plain, frozen, opaques_in
 from probe_lsp.numerics import torch_internals as internals
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.session import Session
+lazy from probe_lsp.capture.session import Session
 
 # Training takes at least four times the weights' memory, so this is about 1% of it.
 TAPE_BYTES_PER_WEIGHT_BYTE = 0.04

@@ -1,7 +1,5 @@
 """Keeping probe's frames out of the program's tracebacks and warnings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any

@@ -1,7 +1,5 @@
 """Measurements that were started and are judged once their numbers arrive."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which step the program is in, told from its backward passes and optimizer steps."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 

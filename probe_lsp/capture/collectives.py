@@ -1,13 +1,12 @@
 """A replay's collectives, carried out through files with the other ranks' replays and never on a process group."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+lazy from safetensors.torch import load, save
 
 from probe_lsp.capture.fence import Refusal
 from probe_lsp.capture.nests import tensors_in
@@ -89,8 +88,6 @@ class Exchange:
 
     def carry_out(self, collective: Collective) -> bool:
         """Fill its outputs, and return whether any rank's part was non-finite."""
-        from safetensors.torch import load, save
-
         ranks = tuple(collective.ranks)
         own = torch.cat([each.reshape(-1) for each in collective.inputs])
         self._bytes += own.nbytes * len(ranks)

@@ -1,9 +1,5 @@
 """A watched process's part in comparisons: it records what they need, and under `--against` makes one as it goes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from probe_lsp.capture.deep import DeepStep
 from probe_lsp.capture.models import Models
 from probe_lsp.capture.recorder import Recorder
@@ -12,9 +8,7 @@ from probe_lsp.capture.sites import Sites
 from probe_lsp.capture.sketcher import Sketcher
 from probe_lsp.capture.tape import Tape
 from probe_lsp.options import Options
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.against import Against
+lazy from probe_lsp.capture.against import Against
 
 
 class Comparison:
@@ -23,9 +17,7 @@ class Comparison:
         self.setups = Setups(recorder.define, models, sites, tape)
         self._against: Against | None = None
         if options.against:
-            from probe_lsp.capture import against
-
-            self._against = against.Against(options, recorder, sites)
+            self._against = Against(options, recorder, sites)
 
     def sketcher_for(self, deep: DeepStep, step: int, is_routine: bool) -> Sketcher | None:
         """A routine step is deep only because all are, and is kept cheap."""

@@ -1,7 +1,5 @@
 """An error that speaks of NaN, such as a distribution's check of its arguments, traced to where that was born."""
 
-from __future__ import annotations
-
 import re
 import traceback
 

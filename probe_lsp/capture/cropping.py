@@ -1,7 +1,5 @@
 """Cutting a large operator call down to a slice around its first non-finite element."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -69,7 +67,7 @@ def _with(call: MadeCall, slices: dict[int, Tensor]) -> MadeCall:
 def _is_still_bad(call: MadeCall) -> bool:
     try:
         return measure(call.function(*call.args, **call.kwargs)).nonfinite
-    except (RuntimeError, IndexError):
+    except RuntimeError, IndexError:
         return False
 
 

@@ -1,9 +1,8 @@
 """`--on-fault pdb`: a post-mortem prompt in the frame that made the fault."""
 
-from __future__ import annotations
-
 import sys
 from types import TracebackType
+lazy import pdb
 
 from probe_lsp.capture.recorder import say
 from probe_lsp.capture.replay import Outcome
@@ -11,8 +10,6 @@ from probe_lsp.capture.sites import Sites
 
 
 def open_debugger(sites: Sites, outcome: Outcome, origin: int) -> None:
-    import pdb
-
     later_stops = (stop for event, stop in sorted(outcome.stops.items()) if event >= origin >= 0)
     stop = next(later_stops, None) or sites.stop(sys._getframe())
     if stop is None:

@@ -1,7 +1,5 @@
 """One deep step: statistics of every call's output and of its gradient, with the data flow between them."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Which step is deep, and turning a finished one into records."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from itertools import chain

@@ -1,7 +1,5 @@
 """Where in the source a module's class is defined, and where a module or an optimizer was built."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys

@@ -1,20 +1,16 @@
 """The thread that may be stuck in a stalled file system, so that no other has to be."""
 
-from __future__ import annotations
-
 import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import TypeVar
 
 from probe_lsp.capture.waiting import wait_for
 
 SECONDS_UNTIL_STALLED = 3.0
 SLOWEST_BYTES_A_SECOND = 10 << 20
-T = TypeVar("T")
 
 
 class Disk:
@@ -27,7 +23,7 @@ class Disk:
         self._thread = threading.Thread(target=self._serve, name="probe-disk", daemon=True)
         self._thread.start()
 
-    def do(self, action: Callable[[], T], size: int = 0) -> T:
+    def do[T](self, action: Callable[[], T], size: int = 0) -> T:
         """Raises TimeoutError if it is late, and then at once for every action until that one has come back."""
         outcome: Future[T] = Future()
 

@@ -1,7 +1,5 @@
 """Whatever a replay changes, put back afterwards."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import threading
@@ -158,7 +156,7 @@ class _MutedHere:
 def _is_users(kind: type) -> bool:
     try:
         return owner_of(inspect.getfile(kind)) is Owner.USER
-    except (TypeError, OSError):
+    except TypeError, OSError:
         return kind.__module__ == "__main__"
 
 

@@ -1,7 +1,5 @@
 """The torch function mode. It is on outside modules, and inside them only in a deep step."""
 
-from __future__ import annotations
-
 import sys
 from threading import get_ident
 from types import FrameType

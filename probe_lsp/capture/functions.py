@@ -1,7 +1,5 @@
 """Recording the torch functions that the program calls: on the tape if outermost, and in a deep step wherever."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from types import CodeType, FrameType

@@ -1,13 +1,11 @@
 """What all hooks share: whether and where probe is watching, and the net under its own code."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any
 
 from probe_lsp.analysis.text import printable
 from probe_lsp.capture.recorder import say
@@ -15,7 +13,6 @@ from probe_lsp.capture.session import Session
 from probe_lsp.capture.tape import Call
 from probe_lsp.numerics import torch_internals as internals
 
-T = TypeVar("T")
 Function = Callable[..., Any]
 
 
@@ -86,7 +83,7 @@ class Gate:
             self.resume(was_on)
 
     @internals.never_compiled
-    def safely(self, action: Callable[..., T], *args: Any) -> T | None:
+    def safely[T](self, action: Callable[..., T], *args: Any) -> T | None:
         """Run probe's own code, unseen by any function mode. If it fails, probe turns off and the program goes on."""
         if not self.is_open:
             return None

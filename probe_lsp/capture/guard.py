@@ -1,7 +1,5 @@
 """What is measured in every step, and when its numbers are read."""
 
-from __future__ import annotations
-
 import math
 import time
 import weakref

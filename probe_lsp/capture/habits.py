@@ -4,8 +4,6 @@ The first few calls are compared before and after. From then on only what was se
 models is nothing.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +17,7 @@ from probe_lsp.numerics.flat import PLAIN_TYPES
 
 CALLS_TO_LEARN_FROM = (2, 3)
 LARGEST_SAVED_BUFFER = 1 << 20
-_MISSING = object()
+_MISSING = sentinel("_MISSING")
 
 Slot = tuple[dict[str, Any], str]
 

@@ -1,7 +1,5 @@
 """When to look again at float16 values, so that their overflow can be forecast in time."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 

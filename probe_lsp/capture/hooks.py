@@ -1,7 +1,5 @@
 """Putting all of probe's hooks between a program and torch, and taking them out again."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Every tensor that the program might mean to train: its name, its module, its optimizer and where it was made."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 

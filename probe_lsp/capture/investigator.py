@@ -1,7 +1,5 @@
 """From a detected fault to a published finding, and to what the user asked to happen then."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import time
@@ -11,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
+lazy from safetensors.torch import save
 
 from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.analysis.evidence import Fault
@@ -242,6 +241,4 @@ def _signature(fault: Fault) -> Hashable:
 
 
 def _serialise(tensors: dict[str, Tensor]) -> bytes:
-    from safetensors.torch import save
-
     return save(tensors)

@@ -1,14 +1,11 @@
 """The ranks of one torch.distributed job: the run that they share, and which of them speaks for all."""
 
-from __future__ import annotations
-
 import os
 import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -26,7 +23,6 @@ SECONDS_FOR_A_WORD = 1.0
 SECONDS_FOR_THE_LAST_RANK = 5.0
 MOST_TRIES_FOR_THE_RUN = 50
 MOST_TRIES_TO_TIDY = 10
-T = TypeVar("T")
 
 # The store outlives a session, so what an earlier one in this process agreed on must not be taken again.
 _joined: set[str] = set()
@@ -49,7 +45,7 @@ class Job:
         # While the trace cannot be written, nor can word for other ranks.
         self.is_cut_off = False
 
-    def within(self, seconds: float, action: Callable[[], T]) -> T | None:
+    def within[T](self, seconds: float, action: Callable[[], T]) -> T | None:
         """For the training thread's work in the dump directory. None if it fails, is late or has no chance."""
         return None if self.is_cut_off else within(seconds, action, lambda: self.is_cut_off)
 

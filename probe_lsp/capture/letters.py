@@ -1,7 +1,5 @@
 """The process's side of `probe attach` and `probe detach`: carrying out letters, and replying."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

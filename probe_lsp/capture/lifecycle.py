@@ -1,7 +1,5 @@
 """Starting and stopping the one session that a process can have."""
 
-from __future__ import annotations
-
 import atexit
 import multiprocessing.util
 import os
@@ -20,6 +18,7 @@ from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.options import ENVIRONMENT_VARIABLE, Options
 from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
+lazy from probe_lsp.capture.recording.recording import record_as_the_options_say
 
 _hooks: Hooks | None = None
 # What `start` was given, if it began the run.
@@ -92,8 +91,6 @@ def _start(options: Options, in_optimizer_step: bool = False) -> Hooks:
     if os.name == "posix":
         _hooks.session.recorder.polls.append(letters.look)
     if options.record:
-        from probe_lsp.capture.recording.recording import record_as_the_options_say
-
         record_as_the_options_say(_hooks.session)
     return _hooks
 

@@ -1,7 +1,5 @@
 """Telling a gradient scaler's routine overflows from faults, without a replay for each."""
 
-from __future__ import annotations
-
 import math
 
 # Gradients this far below float16's limit do not overflow one step later merely because the scale grew.

@@ -1,7 +1,5 @@
 """Bringing all ranks to the end of the same step, so that none is left waiting in a collective."""
 
-from __future__ import annotations
-
 import math
 import threading
 

@@ -1,7 +1,5 @@
 """The program's root modules and optimizers: their parameters, buffers and names. None is kept alive from here."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import weakref

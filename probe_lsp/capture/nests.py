@@ -1,7 +1,5 @@
 """Finding tensors in arguments and results, faster than a general pytree walk."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType

@@ -1,7 +1,5 @@
 """What IPython knows of the cells that a notebook has run."""
 
-from __future__ import annotations
-
 import sys
 from types import CodeType
 from typing import Any

@@ -1,7 +1,5 @@
 """What the hooks tell a recording, which is imported only once a user has chosen something."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol

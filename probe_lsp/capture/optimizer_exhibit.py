@@ -1,7 +1,5 @@
 """The exhibit for a step of one of torch's own optimizers, which is never replayed."""
 
-from __future__ import annotations
-
 import inspect
 
 import torch

@@ -1,7 +1,5 @@
 """Hooks on optimizers and gradient scalers. The function mode is off while they work, but for a closure."""
 
-from __future__ import annotations
-
 import sys
 from threading import get_ident
 from typing import Any

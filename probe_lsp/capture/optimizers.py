@@ -1,7 +1,5 @@
 """When an optimizer step needs checking, and what to say about one that went wrong."""
 
-from __future__ import annotations
-
 import math
 from numbers import Real
 

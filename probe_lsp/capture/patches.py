@@ -1,7 +1,5 @@
 """Replacing attributes of torch, and putting them back."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +12,7 @@ from probe_lsp.capture.camouflage import hide_frames
 
 # Takes the original function, then its arguments.
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 
 
 def intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:

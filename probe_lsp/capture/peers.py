@@ -1,13 +1,10 @@
 """Word between the ranks of a job, through files. No collective is used, and every wait has an end."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -17,7 +14,6 @@ from probe_lsp.trace import layout
 
 # How long a rank is waited for that shows no sign of life.
 PATIENCE_SECONDS = 5.0
-T = TypeVar("T")
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -72,7 +68,7 @@ class Peers:
                 self.withdraw(topic)
                 self.passing.pop(topic, None)
 
-    def read(self, topic: str, kind: type[T], ranks: Iterable[int]) -> dict[int, T]:
+    def read[T](self, topic: str, kind: type[T], ranks: Iterable[int]) -> dict[int, T]:
         found = {}
         for rank in ranks:
             with suppress(OSError, msgspec.DecodeError):

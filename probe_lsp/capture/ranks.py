@@ -1,7 +1,5 @@
 """All that a process does only because it is one rank of a job."""
 
-from __future__ import annotations
-
 import torch
 from torch.nn import Module
 

@@ -1,7 +1,5 @@
 """The background thread: it reduces and stores records, then prints new findings. Training never waits for it long."""
 
-from __future__ import annotations
-
 import os
 import platform
 import shlex

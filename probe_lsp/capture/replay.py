@@ -1,7 +1,5 @@
 """Running recorded calls again, behind a fence, to see where a non-finite value is born."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Sequence

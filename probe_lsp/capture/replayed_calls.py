@@ -1,7 +1,5 @@
 """The exact calls of a replay, from which an exhibit is made for each event that may be a fault's origin."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections import OrderedDict

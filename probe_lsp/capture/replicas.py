@@ -1,7 +1,5 @@
 """Now and then, comparing a sample of each DistributedDataParallel model's weights with its first rank's."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import weakref

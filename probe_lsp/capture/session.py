@@ -1,10 +1,7 @@
 """One watched process: its parts, and how they are put together."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from probe_lsp.capture.alarms import Alarms
 from probe_lsp.capture.baseline import Baseline
@@ -28,9 +25,7 @@ from probe_lsp.capture.weight_watch import WeightWatch
 from probe_lsp.options import Options
 from probe_lsp.settings import load_settings
 from probe_lsp.trace.records import Gap
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.perturbation.perturber import Perturber
+lazy from probe_lsp.capture.perturbation.perturber import Perturber
 
 
 class Session:
@@ -72,8 +67,6 @@ class Session:
             self._load_perturber()
 
     def _load_perturber(self) -> Perturber:
-        from probe_lsp.capture.perturbation.perturber import Perturber
-
         self.perturber = self.perturber or Perturber(self)
         return self.perturber
 

@@ -1,7 +1,5 @@
 """How the process, each model and each optimizer stood when first used. Never the environment or the arguments."""
 
-from __future__ import annotations
-
 import random
 import sys
 import weakref

@@ -3,8 +3,6 @@
 A replay on all ranks would need collectives, and a rank that died or gave up between two would hang the rest.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from contextlib import ExitStack
@@ -15,6 +13,8 @@ import msgspec
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+lazy from safetensors import safe_open
+lazy from safetensors.torch import save_file
 
 from probe_lsp.capture.fence import Fence, Refusal
 from probe_lsp.capture.peers import PATIENCE_SECONDS, Peers, polling
@@ -74,8 +74,6 @@ class Shards:
                 peers.job.within(0, partial(self._lend, want))
 
     def _lend(self, want: Want) -> None:
-        from safetensors.torch import save_file
-
         with self._lock:
             for model in want.models:
                 topic = want.topic(model)
@@ -145,8 +143,6 @@ class Shards:
 
     def _gather(self, want: Want, model: int, shards: list[Shard]) -> tuple[list[Tensor], set[int]]:
         """The whole parameters, and the ranks whose parts are from after their update."""
-        from safetensors import safe_open
-
         with ExitStack() as stack:
             files = {
                 rank: stack.enter_context(safe_open(self._peers.path(want.topic(model), rank), "pt"))

@@ -1,7 +1,5 @@
 """Torch functions that go to the tape's backlog: in a plain training step, and in long loops without a gradient."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

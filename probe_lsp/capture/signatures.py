@@ -1,7 +1,5 @@
 """The exact form of each call in the deep steps, written down the first time that it is seen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Where in the source a call was made."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import re

@@ -1,7 +1,5 @@
 """The spots of a deep step's tensors, and where the data came from that was made before the step."""
 
-from __future__ import annotations
-
 import reprlib
 import zlib
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`--on-fault skip`: keeping one bad pass away from the model."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer

@@ -1,7 +1,5 @@
 """Replaying a step whose loss has spiked, to see which samples and layers account for it."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable

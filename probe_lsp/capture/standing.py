@@ -1,7 +1,5 @@
 """What the evidence of a fault says about whether it is this rank's own."""
 
-from __future__ import annotations
-
 from probe_lsp.analysis.evidence import Fault
 from probe_lsp.analysis.origin import Birth, trace_origins
 from probe_lsp.capture.blame import Standing

@@ -1,7 +1,5 @@
 """Carrying out what the run's control file asks, between steps."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable

@@ -1,10 +1,8 @@
 """What backward passes and updates mean for the checks, and where one step ends and the next begins."""
 
-from __future__ import annotations
-
 import time
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -13,9 +11,7 @@ from probe_lsp.capture.guard import Backward
 from probe_lsp.capture.models import parameters_of
 from probe_lsp.capture.ranks import Ranks
 from probe_lsp.capture.steering import Steering
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.session import Session
+lazy from probe_lsp.capture.session import Session
 
 
 class Steps:

@@ -1,13 +1,10 @@
 """Getting a process's records onto a disk that may fill up, refuse, stall or lose them, and may come back."""
 
-from __future__ import annotations
-
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import cache
-from typing import TypeVar
 
 from probe_lsp.capture.disk import Disk
 from probe_lsp.capture.job import Job
@@ -21,7 +18,6 @@ from probe_lsp.trace.records import Deep, End, Finding, Gap, Header, Record, Rep
 from probe_lsp.trace.writer import TraceWriter
 
 OPEN_SEGMENTS_IN_THE_TOTAL = 4
-T = TypeVar("T")
 
 # It gets None if the trace cannot be written.
 Task = Callable[[TraceWriter | None], None]
@@ -71,7 +67,7 @@ class Storage:
                 return f"{self._writer.process.name}/{name}"
         return None
 
-    def attempt(self, action: Callable[[], T]) -> T | None:
+    def attempt[T](self, action: Callable[[], T]) -> T | None:
         """Any other work in the dump directory."""
         with suppress(Exception):
             return self._disk.do(action)

@@ -1,7 +1,5 @@
 """Copies of the calls whose error leaps as they run, kept until the step's comparison says which was to blame."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections import Counter

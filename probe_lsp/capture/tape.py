@@ -5,12 +5,10 @@ a gradient live as long as their outputs do, or until their backward pass is che
 bounded in bytes.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +21,8 @@ from probe_lsp.capture.sites import Place, Stop
 from probe_lsp.capture.weight_writes import WeightWrites
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import PLAIN_TYPES
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.habits import Slot, Snapshot
-    from probe_lsp.capture.models import Root
+lazy from probe_lsp.capture.habits import Slot, Snapshot
+lazy from probe_lsp.capture.models import Root
 
 LEAST_ALLOWANCE = 4 << 20
 BYTES_OF_A_CALL = 1024

@@ -1,7 +1,5 @@
 """The dispatch mode of a replay: it follows non-finite values from operator to operator."""
 
-from __future__ import annotations
-
 import bisect
 import sys
 import time

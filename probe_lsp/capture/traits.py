@@ -1,7 +1,5 @@
 """What a torch function does, as far as its name tells."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from enum import Enum, auto

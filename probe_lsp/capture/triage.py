@@ -1,7 +1,5 @@
 """Deciding what a bad measurement means: a new fault, the consequence of an old one, or nothing."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor

@@ -3,8 +3,6 @@
 A rank keeps only its shard of the mix, which may be sound on the rank that spoiled it and bad on all others.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import weakref

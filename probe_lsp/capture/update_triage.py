@@ -1,7 +1,5 @@
 """Deciding what bad weights, optimizer state or hand-changed gradients mean, and which update to blame."""
 
-from __future__ import annotations
-
 from types import MethodType
 
 from torch import Tensor

@@ -1,14 +1,10 @@
 """Waits that have an end, for work that a stalled file system or server could hold up for ever."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 SECONDS_IN_A_TURN = 0.05
-T = TypeVar("T")
 
 
 def wait_for(event: threading.Event, seconds: float, is_in_vain: Callable[[], bool] = lambda: False) -> bool:
@@ -19,7 +15,7 @@ def wait_for(event: threading.Event, seconds: float, is_in_vain: Callable[[], bo
     return event.is_set()
 
 
-def within(seconds: float, action: Callable[[], T], is_in_vain: Callable[[], bool] = lambda: False) -> T | None:
+def within[T](seconds: float, action: Callable[[], T], is_in_vain: Callable[[], bool] = lambda: False) -> T | None:
     """The result, or None if it fails or is late."""
     results: list[T] = []
     done = threading.Event()

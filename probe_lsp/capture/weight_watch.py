@@ -1,7 +1,5 @@
 """What becomes of each weight in a deep step: its gradient, whether that was cleared, and how far the weight moves."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable
@@ -51,7 +49,7 @@ class _Subjects:
         self.references = [weakref.ref(each) for each in tensors]
         self.keys, self.holders, self.weights = list(map(id, tensors)), holders, weights
         self.sampler = Sampler(tensors)
-        self.last_values: Array | float = math.nan
+        self.last_values: np.ndarray | float = math.nan
         self.idle_looks: Array | float = 0.0
 
     def tensors(self) -> list[Tensor | None]:

@@ -1,7 +1,5 @@
 """The weights that the program itself has written to, also through `data`, `detach` or a view."""
 
-from __future__ import annotations
-
 import weakref
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Trying cases on a kernel, each once, and keeping count."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 

@@ -1,10 +1,8 @@
 """The cases to try. Each campaign varies one thing beyond the shapes, so that a failure says what it takes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
@@ -24,7 +22,6 @@ LADDER = (67, 263, 1031, 4099, 16411, 65537, 262147)
 # A longer sum of ordinary numbers does not fit the dtype.
 LONGEST_IN_FLOAT16 = 20_000
 
-Choice = TypeVar("Choice")
 Variation = Callable[[st.DrawFn, Family, Case], Case]
 
 
@@ -131,7 +128,7 @@ def _sizes(draw: st.DrawFn, family: Family, volume: int, least: int) -> dict[str
     return sizes
 
 
-def _one_of(draw: st.DrawFn, choices: Sequence[Choice]) -> Choice:
+def _one_of[Choice](draw: st.DrawFn, choices: Sequence[Choice]) -> Choice:
     """Several times faster than making a `sampled_from` for each draw."""
     return choices[draw(st.integers(0, len(choices) - 1))]
 

@@ -1,7 +1,5 @@
 """One call to try, as a value: its shapes, dtypes, layouts, kinds of values and options, and the seed of its data."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Finding out what shapes two functions take, by calling them, and how the reference behaves on those."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -211,7 +209,9 @@ class Guesser:
             return False
         for dimension, index in itertools.product(range(-data[0].dim(), 0), range(3)):
             part = self._outputs(case, [_slice(each, dimension, index) for each in data])
-            if part is None or not all(map(_are_alike, part, (_slice(each, dimension, index) for each in whole))):
+            if part is None or not all(
+                map(_are_alike, part, (_slice(each, dimension, index) for each in whole), strict=False)
+            ):
                 return False
         return True
 

@@ -1,7 +1,5 @@
 """Carrying out one trial, and deciding whether the kernel is wrong."""
 
-from __future__ import annotations
-
 import dis
 import math
 import re
@@ -110,7 +108,7 @@ class _Judge:
             theirs = Pass(trial, function, trial.values, trial.device, self._differentiable)
         except Exception as error:
             raise self._invalid(error) from error
-        if not all(map(torch.equal, before, _random_state(trial.device))):
+        if not all(map(torch.equal, before, _random_state(trial.device), strict=False)):
             raise _Settled(Verdict("invalid", "it draws random numbers"))
         if not theirs.outputs and not theirs.written():
             raise _Settled(Verdict("invalid", "it returns no tensor"))

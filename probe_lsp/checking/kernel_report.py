@@ -1,7 +1,5 @@
 """What a kernel's check found, and in words."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field

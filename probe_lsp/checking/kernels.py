@@ -1,7 +1,5 @@
 """`check_kernel`: a custom kernel against its reference, from pytest or the command line."""
 
-from __future__ import annotations
-
 import os
 import time
 import warnings

@@ -1,7 +1,5 @@
 """The ways in which a tensor's elements may lie in memory."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

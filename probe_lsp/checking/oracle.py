@@ -4,8 +4,6 @@ Each allowance is a largest error in one result. The first, from the dtype alone
 more calls of the reference and are worked out only when it is not.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -118,7 +116,7 @@ class Oracle:
         data = self._trial.values
         found = self._responses_of(data, self.exact) or [0.0] * len(self.exact)
         for neighbour, results in self._neighbours:
-            found = list(map(max, found, self._responses_of(neighbour, results) or found))
+            found = list(map(max, found, self._responses_of(neighbour, results) or found, strict=False))
         return found
 
     def _responses_of(self, data: list[Tensor], exact: list[Tensor]) -> list[float] | None:

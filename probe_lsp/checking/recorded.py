@@ -1,7 +1,5 @@
 """A recorded call as a trial: made again as it was, against itself in float64 on the CPU."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """`torch.library.opcheck` on each custom operator that a kernel is or calls."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 

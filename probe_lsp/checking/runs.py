@@ -1,7 +1,5 @@
 """`probe check RUN`: each of a run's distinct calls against a float64 reference."""
 
-from __future__ import annotations
-
 import functools
 import os
 import warnings

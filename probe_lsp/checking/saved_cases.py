@@ -1,7 +1,5 @@
 """A case and its data in a safetensors file. The file names no code: whoever reruns it names the functions."""
 
-from __future__ import annotations
-
 import base64
 from pathlib import Path
 

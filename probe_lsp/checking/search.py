@@ -1,7 +1,5 @@
 """Going through the campaigns until a case fails, and shrinking that one."""
 
-from __future__ import annotations
-
 import math
 import tempfile
 import time

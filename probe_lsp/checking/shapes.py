@@ -1,7 +1,5 @@
 """What tensors a kernel takes, in the small language of `--input`, such as `..., 2*d` or `n: index<c`."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """How large the tensors get that a piece of code makes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

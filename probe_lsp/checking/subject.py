@@ -1,7 +1,5 @@
 """A kernel and its reference, with what their signatures say about how to call them."""
 
-from __future__ import annotations
-
 import enum
 import inspect
 import re
@@ -119,7 +117,7 @@ CALL_CODE = _Callee.call.__code__
 def _parameters(function: Any) -> dict[str, Parameter]:
     try:
         signature = inspect.signature(function)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return {}
     # An annotation may name something that is imported only for type checkers.
     with suppress(Exception):

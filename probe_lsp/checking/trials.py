@@ -1,7 +1,5 @@
 """A kernel and a reference with the tensors to call them on, and one such call with its backward pass."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -121,7 +119,7 @@ class Pass:
         ]
         before = [memory.clone() for _, memory in placed]
         found = torch.autograd.grad(roots, self._leaves, [tensor for tensor, _ in placed], materialize_grads=True)
-        self.has_changed_gradient = not all(map(has_same_bits, before, (memory for _, memory in placed)))
+        self.has_changed_gradient = not all(map(has_same_bits, before, (memory for _, memory in placed), strict=False))
         return [each.detach().to_dense() for each in found]
 
 

@@ -1,7 +1,5 @@
 """The kinds of values that a kernel is tried on. Each is there for the bugs that only it brings out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """`probe attach`: watch a process that is already running."""
 
-from __future__ import annotations
-
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress

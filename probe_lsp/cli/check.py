@@ -1,7 +1,5 @@
 """`probe check`: a kernel against its reference, or a run's operator calls against float64."""
 
-from __future__ import annotations
-
 import ast
 import importlib
 import operator
@@ -20,6 +18,8 @@ from probe_lsp.cli.arguments import chosen_run
 from probe_lsp.cli.progress import Bar, open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED
 from probe_lsp.errors import OptionError
+lazy from probe_lsp.checking.kernels import KernelMismatch, check_kernel
+lazy from probe_lsp.checking.runs import check_run
 
 _FOR_KERNELS = ("input", "option", "dtypes", "no_gradients", "cases", "seconds", "save", "rerun")
 
@@ -58,8 +58,6 @@ def main(args: Namespace) -> int:
     if stray := next((name for name in _FOR_KERNELS if getattr(args, name) is not None), None):
         raise OptionError(f"--{stray.replace('_', '-')} is for a kernel, which is checked --against a reference")
     run = open_run(chosen_run(args.target))
-    from probe_lsp.checking.runs import check_run
-
     with _progress() as progress:
         report = check_run(run, args.device, args.mse, args.rae, args.seed, progress)
     print(report)
@@ -79,8 +77,6 @@ def _check_kernel(args: Namespace) -> int:
     # As under `python -m`.
     sys.path.insert(0, os.getcwd())
     kernel, reference = _imported(args.target), _imported(args.against)
-    from probe_lsp.checking.kernels import KernelMismatch, check_kernel
-
     try:
         with _progress() as progress:
             given = {name: value for name, value in chosen.items() if value is not None}
@@ -128,7 +124,7 @@ def _values(text: str) -> list[Any]:
     """Python's literals, or else bare words."""
     try:
         return list(ast.literal_eval(f"[{text}]"))
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return [each.strip() for each in text.split(",")]
 
 

@@ -1,7 +1,5 @@
 """`probe compare`: the first line where two runs part, or how two checkpoints differ."""
 
-from __future__ import annotations
-
 import dataclasses
 import filecmp
 import json
@@ -27,6 +25,7 @@ from probe_lsp.cli.progress import Bar, open_run
 from probe_lsp.cli.report import THRESHOLD_FAILED, add_fail_on, as_json, fails
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.trace import layout
+lazy from probe_lsp.numerics.saved_pairs import checkpoint_entries, measure_saved
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -90,8 +89,6 @@ def _verdict(comparison: Comparison, report: Report) -> str:
 
 
 def _of_checkpoints(reference: list[Path], target: list[Path]) -> tuple[Report, str, Iterable[tables.Row]]:
-    from probe_lsp.numerics.saved_pairs import checkpoint_entries
-
     entries = list(checkpoint_entries(reference, target))
     findings = list(checkpoint_findings(entries))
     tensors = [each for each in entries if each.is_tensor]
@@ -115,8 +112,6 @@ class _SavedTensors:
                     raise TraceError(f"{file} is missing, or is a link")
             if theirs.key == ours.key and filecmp.cmp(theirs.file, ours.file, shallow=False):
                 return Exact(0.0, "")
-            from probe_lsp.numerics.saved_pairs import measure_saved
-
             return measure_saved(theirs, ours)
         except (TraceError, OSError) as error:
             self.problems.append(f"some saved tensors, for which statistics stood in ({error})")

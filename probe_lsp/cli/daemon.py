@@ -1,7 +1,5 @@
 """`probe daemon`: one background process for a project."""
 
-from __future__ import annotations
-
 import json
 import os
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """`probe demo`: a small model that goes NaN, trained under probe in the working directory."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

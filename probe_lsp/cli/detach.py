@@ -1,7 +1,5 @@
 """`probe detach`: finish a process's trace and take every hook out, while it goes on."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from probe_lsp.cli.attach import add_target, await_replies, chosen_workers

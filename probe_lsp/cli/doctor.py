@@ -1,7 +1,5 @@
 """`probe doctor`: what works on this machine, and how to mend what does not."""
 
-from __future__ import annotations
-
 import platform
 import sys
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """`probe explain`: a rule's cause, an example and the remedy."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from rich.console import Console

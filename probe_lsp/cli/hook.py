@@ -1,7 +1,5 @@
 """`probe hook`: the dormant start-up hook, which lets `probe attach` in where ptrace is forbidden."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace

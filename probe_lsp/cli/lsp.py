@@ -1,7 +1,5 @@
 """`probe lsp`: the language server, on standard input and output."""
 
-from __future__ import annotations
-
 import gc
 import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace

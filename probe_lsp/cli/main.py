@@ -1,15 +1,15 @@
 """Choosing the command. Each has a module with `add_arguments` and `main`, which is imported only to run it."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import io
 import os
 import sys
+lazy from difflib import get_close_matches
 
 from probe_lsp import __version__
 from probe_lsp.errors import ProbeError
+lazy from probe_lsp.analysis.text import printable
 
 COMMANDS = {
     "run": "run a program and watch its numbers",
@@ -64,8 +64,6 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _what_was_meant(word: str) -> str:
-    from difflib import get_close_matches
-
     if word.endswith(".py"):
         return "to run a script, write `probe run SCRIPT`"
     return next((f"did you mean {name}?" for name in get_close_matches(word, COMMANDS)), "`probe --help` lists them")
@@ -88,7 +86,5 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ProbeError, OSError) as error:
-        from probe_lsp.analysis.text import printable
-
         print(f"probe: {printable(str(error))}", file=sys.stderr)
         return 1

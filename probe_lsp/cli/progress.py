@@ -1,16 +1,13 @@
 """A bar on stderr for work that takes a while, at a terminal only."""
 
-from __future__ import annotations
-
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy from rich import progress
+lazy from rich.console import Console
 
 from probe_lsp.analysis.run import SECONDS_UNTIL_A_BAR, Run
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 SECONDS_BETWEEN_REDRAWS = 0.1
 
@@ -20,13 +17,10 @@ class Bar:
 
     def __init__(self) -> None:
         self._shown_from = time.monotonic() + SECONDS_UNTIL_A_BAR
-        self._progress: Progress | None = None
+        self._progress: progress.Progress | None = None
 
     def show(self, title: str, share: float) -> None:
         if self._progress is None and time.monotonic() > self._shown_from and sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-
             label = progress.TextColumn("{task.description}", markup=False)
             columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), label
             self._progress = progress.Progress(

@@ -1,7 +1,5 @@
 """`probe ps`: this user's training processes."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import shutil
@@ -54,4 +52,4 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths))[:room].rstrip())
+        print("  ".join(map(str.ljust, line, widths, strict=False))[:room].rstrip())

@@ -1,7 +1,5 @@
 """The arguments of `probe run` that choose what to record."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser
 
 from probe_lsp.recording_plan import DETAILS

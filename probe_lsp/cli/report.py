@@ -1,7 +1,5 @@
 """`probe report`: a run's findings as text, JSON or SARIF."""
 
-from __future__ import annotations
-
 import json
 import sys
 from argparse import ArgumentParser, Namespace
@@ -12,6 +10,7 @@ from probe_lsp.analysis.text import Printer, message, wants_colour
 from probe_lsp.cli.arguments import add_run_path, chosen_run
 from probe_lsp.cli.progress import open_run
 from probe_lsp.trace.records import SEVERITIES, Finding
+lazy from probe_lsp.cli.sarif import as_sarif
 
 THRESHOLD_FAILED = 2
 
@@ -31,8 +30,6 @@ def main(args: Namespace) -> int:
     if args.format == "text":
         print(Printer(result.directory, wants_colour(sys.stdout), result.processes > 1).report(result))
     else:
-        from probe_lsp.cli.sarif import as_sarif
-
         print(json.dumps((as_json if args.format == "json" else as_sarif)(result), indent=2, allow_nan=False))
     return THRESHOLD_FAILED if args.fail_on and fails(result.findings, args.fail_on) else 0
 

@@ -1,7 +1,5 @@
 """`probe repro`: a standalone script that shows a finding."""
 
-from __future__ import annotations
-
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`probe request`: steer a live run."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from probe_lsp.cli.arguments import add_run_path, chosen_run

@@ -1,7 +1,5 @@
 """`probe run`: become the program, with a start-up hook in the environment that its children inherit."""
 
-from __future__ import annotations
-
 import os
 import select
 import shutil

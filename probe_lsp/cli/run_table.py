@@ -1,7 +1,5 @@
 """The live table of `probe watch`."""
 
-from __future__ import annotations
-
 import os
 
 from rich.table import Table

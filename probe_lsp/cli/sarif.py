@@ -1,7 +1,5 @@
 """A report as SARIF 2.1.0, for code scanning."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote

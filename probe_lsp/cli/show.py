@@ -1,7 +1,5 @@
 """`probe show`: list the calls and values that a run recorded."""
 
-from __future__ import annotations
-
 import json
 import sys
 from argparse import ArgumentParser, Namespace

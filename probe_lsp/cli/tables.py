@@ -1,7 +1,5 @@
 """A comparison as rows: in CSV that a spreadsheet takes as text, in JSON, or in columns."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math
@@ -74,7 +72,7 @@ def write(table: Iterable[Row], format: str) -> None:
     else:
         lines = [[_text_cell(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+        print("\n".join("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines))
 
 
 def _kind(call: Call | None) -> str | None:

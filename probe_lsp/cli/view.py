@@ -1,7 +1,5 @@
 """`probe view`: browse a run in the terminal."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

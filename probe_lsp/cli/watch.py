@@ -1,7 +1,5 @@
 """`probe watch`: follow the runs in a dump directory, on a terminal, in a log or in CI."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess
@@ -14,6 +12,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy from rich.live import Live
+lazy from rich.text import Text
+
 from probe_lsp.analysis.phrases import number
 from probe_lsp.analysis.run import FINISHED
 from probe_lsp.analysis.text import Printer, printable, wants_colour
@@ -23,6 +24,7 @@ from probe_lsp.daemon.following import Followed, follow
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.settings import load_settings
 from probe_lsp.trace.records import Finding
+lazy from probe_lsp.cli.run_table import run_table
 
 SECONDS_BETWEEN_PROGRESS_LINES = 30.0
 # `probe run train.py & probe watch --fail-on error` must not judge the run before.
@@ -84,10 +86,6 @@ def _display(format: str) -> Iterator[Show]:
     if format == "jsonl" or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         yield _Lines(format == "jsonl").show
         return
-    from rich.live import Live
-    from rich.text import Text
-
-    from probe_lsp.cli.run_table import run_table
 
     def show(runs: list[Followed], news: list[tuple[Followed, Finding]]) -> None:
         for each, finding in news:

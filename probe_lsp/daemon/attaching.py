@@ -1,7 +1,5 @@
 """Asking running processes to take probe in or to let it go, and waiting for their word."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys
@@ -37,7 +35,7 @@ def workers_at(pid: int) -> list[psutil.Process]:
         if os.geteuid() not in (0, process.uids().effective):
             raise ProbeError(f"process {pid} belongs to {process.username()}: run probe as that user")
         process.cwd()
-    except (psutil.NoSuchProcess, ValueError, OverflowError):
+    except psutil.NoSuchProcess, ValueError, OverflowError:
         raise ProbeError(f"there is no process {pid}: `probe ps` lists those that train") from None
     except psutil.AccessDenied:
         raise ProbeError(f"the system forbids looking into process {pid}") from None

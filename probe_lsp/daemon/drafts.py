@@ -1,7 +1,5 @@
 """Clearing away the half-written files that a killed process has left."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

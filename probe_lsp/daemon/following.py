@@ -1,7 +1,5 @@
 """The runs of a dump directory as they come, grow and go."""
 
-from __future__ import annotations
-
 import queue
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """Writing a run's merged index, and the indexes that its processes can no longer write themselves."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from probe_lsp.analysis.report import merge

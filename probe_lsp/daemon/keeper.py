@@ -1,7 +1,5 @@
 """Looking after one dump directory: its runs' indexes, and its size."""
 
-from __future__ import annotations
-
 import dataclasses
 import errno
 import os

@@ -3,8 +3,6 @@
 A daemon is known by its command line. There is no pid file that could be stale, or be planted to aim a signal.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Which processes train, told from the outside and without touching them."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -14,7 +12,7 @@ import psutil
 
 from probe_lsp.options import ENVIRONMENT_VARIABLE
 from probe_lsp.trace import mailbox
-from probe_lsp.trace.mailbox import Mail, Reply
+from probe_lsp.trace.mailbox import Letter, Reply
 
 # torch names these processes and threads.
 _LOADER, _TORCHRUN = "pt_data_worker", "pt_elastic"
@@ -87,7 +85,7 @@ def is_watched(process: psutil.Process) -> bool:
     return ENVIRONMENT_VARIABLE in _environment(process) and not mail_of(process, Reply)
 
 
-def mail_of(process: psutil.Process, kind: type[Mail]) -> Mail | None:
+def mail_of[Mail: (Letter, Reply)](process: psutil.Process, kind: type[Mail]) -> Mail | None:
     with suppress(psutil.Error), as_owner_of(process):
         return mailbox.read(process.pid, kind, int(process.create_time() * 1e9))
     return None

@@ -1,7 +1,5 @@
 """Asking something of a live run."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from probe_lsp.analysis.phrases import plural

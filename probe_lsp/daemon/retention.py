@@ -1,7 +1,5 @@
 """Making room in a dump directory, by giving up what is worth least. A finding is never given up."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys

@@ -1,7 +1,5 @@
 """Hooking a project's training processes as they appear."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

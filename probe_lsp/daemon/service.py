@@ -1,7 +1,5 @@
 """The daemon's own process: `python -m probe_lsp.daemon.service PROJECT`."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

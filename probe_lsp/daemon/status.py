@@ -1,7 +1,5 @@
 """What a daemon says about itself, in a folder of its own in the dump directory."""
 
-from __future__ import annotations
-
 import os
 import socket
 import zlib

@@ -1,7 +1,5 @@
 """Making a process open its letter, by the safest route that it offers."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -1,7 +1,5 @@
 """Hearing of changes in folders: at once from the operating system, and by the clock where that is deaf."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Checks on the project in the working directory, and on what the front ends need."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import queue
@@ -16,6 +14,7 @@ from pathlib import Path
 from probe_lsp.doctor.verdict import Verdict
 from probe_lsp.errors import OptionError
 from probe_lsp.settings import Settings, load_settings
+lazy from probe_lsp.daemon.watcher import Watcher
 
 _SECONDS_FOR_AN_EVENT = 5
 _FRONT_ENDS = {"lsp": "probe_lsp.server.app", "view": "probe_tui.app"}
@@ -57,8 +56,6 @@ def check_front_ends() -> Iterator[Verdict]:
 
 
 def check_file_events() -> Iterator[Verdict]:
-    from probe_lsp.daemon.watcher import Watcher
-
     heard: queue.SimpleQueue[Path | None] = queue.SimpleQueue()
     with tempfile.TemporaryDirectory(prefix="probe-doctor-") as name:
         watcher = Watcher(heard.put, _SECONDS_FOR_AN_EVENT)

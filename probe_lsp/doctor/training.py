@@ -1,7 +1,5 @@
 """Checks on real training: finding a planted fault on each device, and attaching."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import os
@@ -14,8 +12,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+lazy import psutil
+
 from probe_lsp.doctor.verdict import Verdict, last_line
 from probe_lsp.options import ENVIRONMENT_VARIABLE
+lazy from probe_lsp.daemon.waking import WAY_OUT, has_dormant_hook
 
 PIP = f"{shlex.quote(sys.executable)} -m pip install"
 LONGEST_SECONDS = 300
@@ -83,10 +84,6 @@ def _statistics(accelerator: str | None, kernel_fault: str | None) -> Verdict:
 
 
 def _attach(folder: Path, pid: int) -> Verdict:
-    import psutil
-
-    from probe_lsp.daemon.waking import WAY_OUT, has_dormant_hook
-
     route = "through the start-up hook" if has_dormant_hook(psutil.Process(pid)) else "by sys.remote_exec"
     result = _probe(folder, "attach", "--wait", "30", str(pid))
     if result.stdout.startswith("attached"):

@@ -1,17 +1,14 @@
 """Reading msprobe's config.json. Each key is taken as it is understood, so those that are left over can be named."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from probe_lsp.errors import OptionError
 
-T = TypeVar("T", bool, int)
 LARGEST_FILE = 1 << 20
 _NUMBERS = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18}))?", re.ASCII)
 
@@ -52,7 +49,7 @@ class Section:
             self._refuse_value(key, "an object", value)
         return Section(value or {}, self._source, f"{key}.")
 
-    def plain(self, key: str, default: T) -> T:
+    def plain[T: (bool, int)](self, key: str, default: T) -> T:
         value = self.take(key)
         if value is not None and type(value) is not type(default):
             self._refuse_value(key, "true or false" if isinstance(default, bool) else "a whole number", value)

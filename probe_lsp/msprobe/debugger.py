@@ -1,7 +1,5 @@
 """`PrecisionDebugger`, and the functions that go with it."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

@@ -1,7 +1,5 @@
 """Choosing calls by the names that msprobe gives them, and steps by the program's own count."""
 
-from __future__ import annotations
-
 import dis
 import glob
 import weakref

@@ -1,7 +1,5 @@
 """msprobe's way to make two runs start alike."""
 
-from __future__ import annotations
-
 import functools
 import os
 import random

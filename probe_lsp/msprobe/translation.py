@@ -1,7 +1,5 @@
 """From msprobe's tasks and keys to probe's options."""
 
-from __future__ import annotations
-
 import difflib
 import glob
 import re

@@ -1,7 +1,5 @@
 """A tensor's elements in order, as a checksum or as a copy that can be stored."""
 
-from __future__ import annotations
-
 import zlib
 
 import torch

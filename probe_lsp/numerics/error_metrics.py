@@ -4,8 +4,6 @@ A NaN agrees with a NaN, and an infinity with the same infinity. Such elements a
 Any other pair with a non-finite member is a mismatch, and makes every error infinite. No figure is ever NaN.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator

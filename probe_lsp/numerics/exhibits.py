@@ -1,7 +1,5 @@
 """Calls that were made, written down as data; and with their tensors, as the exhibit that `probe repro` needs."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import re
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+lazy from safetensors.torch import save
 
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import dtype_name, host_copy
@@ -53,8 +52,6 @@ class Exhibit(NamedTuple):
 
     def serialise(self, others: Mapping[str, Tensor] | None = None) -> bytes:
         """As a safetensors file, with `others`. A tensor that is among those already is not stored twice."""
-        from safetensors.torch import save
-
         others = others or {}
         keys = {
             key: next((name for name, other in others.items() if _is_identical(tensor, other)), key)

@@ -1,7 +1,5 @@
 """Any tensor as one run of real numbers in memory, which is all that a statistics kernel reads."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

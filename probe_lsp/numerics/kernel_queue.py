@@ -1,7 +1,5 @@
 """Tensors waiting for the Triton kernel on one device and stream, and its results on their way to the host."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ import torch
 
 from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.moments import NO_ELEMENTS
+lazy from probe_lsp.numerics.triton_kernel import scan_tensors
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ROWS_IN_A_PAGE = 1024
@@ -94,8 +93,6 @@ class KernelQueue:
                 tensors = tensors[room:]
 
     def _scan(self, page: _Page, tensors: Sequence[torch.Tensor | None]) -> None:
-        from probe_lsp.numerics.triton_kernel import scan_tensors
-
         table: list[int] = []
         programs = 0
         for tensor in tensors:

@@ -1,7 +1,5 @@
 """The sums from which statistics follow, and the route to them that works on any device."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The guard's measurement: one number a tensor, which is finite exactly when the tensor is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

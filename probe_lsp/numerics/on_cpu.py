@@ -1,7 +1,5 @@
 """Statistics on the CPU: by Numba's kernel where loading it pays, else by the fastest of torch's reductions."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A few elements of each weight, spread evenly: enough to see what a step did to it, without a copy of the model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import groupby

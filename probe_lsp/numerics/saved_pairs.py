@@ -1,7 +1,5 @@
 """The errors between saved tensors: one pair from two runs, or all of two checkpoints."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path

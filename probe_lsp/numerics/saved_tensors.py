@@ -1,7 +1,5 @@
 """Tensors from checkpoints and dumps, loaded without running any code that their files may hold."""
 
-from __future__ import annotations
-
 import functools
 import zipfile
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """A few elements of a tensor, from places that depend only on how many it has, and not on its strides or device."""
 
-from __future__ import annotations
-
 import functools
 import random
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Statistics of many tensors, each by the fastest route for its device, read back together."""
 
-from __future__ import annotations
-
 import torch
 
 from probe_lsp.numerics import torch_internals as internals

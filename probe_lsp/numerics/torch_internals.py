@@ -1,14 +1,12 @@
 """The one home of torch's private APIs."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch._functorch import apis, eager_transforms
@@ -17,7 +15,6 @@ from torch.utils._device import DeviceContext
 from torch.utils.data import _utils as data_utils
 
 _C: Any = torch._C
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Tensors
 
@@ -408,14 +405,14 @@ def _skip_compiling(code: CodeType, callees: Any) -> None:
     _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(_eval_frame._FrameAction.SKIP, callees))
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep torch.compile away from a function and from all that it calls."""
     _never_compiled.add(function.__code__)
     _skip_compiling(function.__code__, _eval_frame._FrameAction.SKIP)
     return function
 
 
-def called_while_compiling(function: Function) -> Function:
+def called_while_compiling[Function: Callable[..., Any]](function: Function) -> Function:
     """Have torch.compile call a function as it traces, and leave it out of the graph. This does not import dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

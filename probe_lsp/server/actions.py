@@ -1,7 +1,5 @@
 """Code actions: quick fixes, and silencing."""
 
-from __future__ import annotations
-
 from functools import cache, lru_cache, partial
 
 from lsprotocol import types

@@ -1,11 +1,9 @@
 """The protocol's handlers. Each finds the document and asks the module for its feature."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from lsprotocol import types
@@ -26,7 +24,6 @@ from probe_lsp.server.publisher import Publisher
 from probe_lsp.server.shown import Shown
 from probe_lsp.source.project import Text
 
-T = TypeVar("T")
 _CELLS = types.NotebookDocumentFilterWithCells(cells=[types.NotebookCellLanguage("python")])
 _EDITS = (
     types.TEXT_DOCUMENT_DID_CHANGE,
@@ -63,7 +60,7 @@ class ProbeServer(LanguageServer):
             follower.folders.roots, rescan = roots, True
         follower.update(rescan, is_edit=True)
 
-    def answer(self, document: types.TextDocumentIdentifier, feature: Callable[[Shown, Text], T]) -> T | None:
+    def answer[T](self, document: types.TextDocumentIdentifier, feature: Callable[[Shown, Text], T]) -> T | None:
         shown, text = self.follower.shown, self.follower.documents.text(document.uri)
         return feature(shown, text) if shown and text else None
 

@@ -1,7 +1,5 @@
 """What a user can tell the server to do."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Findings as squiggles."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lsprotocol import types

@@ -1,7 +1,5 @@
 """The workspace's text as the editor has it, saved or not, and positions in the editor's units."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Mapping, Sequence

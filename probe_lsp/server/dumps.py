@@ -1,7 +1,5 @@
 """Which runs a workspace has."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Keeping the shown run up to date: which one it is, and when to read it again."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time
@@ -83,7 +81,7 @@ class Follower:
             is_final = report and report.ended and report.processes and not run.is_reading
             if report is None or (not is_final and run.refresh(SECONDS_OF_REBUILDING)):
                 report = run.report(compared=True)
-        except (ProbeError, OSError):
+        except ProbeError, OSError:
             return None, merge([])
         self.listed[path] = run, report
         if run.is_reading:

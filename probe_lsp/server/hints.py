@@ -1,7 +1,5 @@
 """Inlay hints: what each traced line produced."""
 
-from __future__ import annotations
-
 import math
 
 from lsprotocol import types

@@ -1,7 +1,5 @@
 """The hover: an expression's statistics, forward and backward, and their course over the run."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """Code lenses on module classes: calls, gradient norm and findings."""
 
-from __future__ import annotations
-
 from lsprotocol import types
 
 from probe_lsp.analysis.modules import Module, ModuleTree

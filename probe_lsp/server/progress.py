@@ -1,7 +1,5 @@
 """Showing the editor how far a long read has come."""
 
-from __future__ import annotations
-
 import time
 import uuid
 

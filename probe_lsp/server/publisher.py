@@ -1,7 +1,5 @@
 """What the server tells the editor unasked, and only when it has changed."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Iterator

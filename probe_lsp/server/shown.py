@@ -1,7 +1,5 @@
 """The run that the editor shows, laid over the editor's text."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path

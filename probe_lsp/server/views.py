@@ -1,7 +1,5 @@
 """The answers to the `probe/...` requests, from which an editor builds its side view."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`# probe: ignore[rule]`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Following an expression from the text that ran to the text as it is now."""
 
-from __future__ import annotations
-
 import bisect
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Which file on this machine a recorded path stands for."""
 
-from __future__ import annotations
-
 import operator
 import os
 import re
@@ -27,7 +25,7 @@ def read_lines(path: Path) -> list[str] | None:
             return None
         with tokenize.open(path) as file:
             return split_lines(file.read())
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return None
 
 
@@ -85,7 +83,7 @@ def _search(
 
 
 def _common_start(one: Sequence[str], other: Sequence[str]) -> int:
-    return sum(takewhile(bool, map(operator.eq, one, other)))
+    return sum(takewhile(bool, map(operator.eq, one, other, strict=False)))
 
 
 def _parts(path: str) -> list[str]:

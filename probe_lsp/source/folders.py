@@ -1,7 +1,5 @@
 """Listing a project's folders, quickly enough to do it again and again."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A run's source files as they are today."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -68,7 +66,7 @@ class Project:
     def text_at(self, path: Path) -> Text | None:
         try:
             stamp = stamp_of(path)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
         if path not in self._on_disk or self._on_disk[path][0] != stamp:
             self._on_disk[path] = (stamp, read_lines(path))

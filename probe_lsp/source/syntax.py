@@ -1,7 +1,5 @@
 """A text's syntax tree, with positions in characters, and edits that are made from it."""
 
-from __future__ import annotations
-
 import ast
 import re
 import warnings
@@ -100,5 +98,5 @@ def _parse(lines: Sequence[str]) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse("\n".join(lines))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, RecursionError, MemoryError:
         return None

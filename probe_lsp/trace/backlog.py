@@ -1,7 +1,5 @@
 """The records that wait for the disk, in bounded memory, and what it takes to begin a deleted trace again."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from probe_lsp.trace.calls import Signature

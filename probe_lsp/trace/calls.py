@@ -1,7 +1,5 @@
 """Calls of torch's functions as plain data, from which `probe check` and `probe repro` make them again."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal

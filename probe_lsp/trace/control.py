@@ -1,7 +1,5 @@
 """A run's control file: the closed set of things that a live run can be asked."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 

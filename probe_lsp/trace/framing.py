@@ -1,14 +1,12 @@
 """The bytes of a trace file: a versioned preamble, then length-framed, checksummed msgpack."""
 
-from __future__ import annotations
-
 import os
 import re
 import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -33,8 +31,6 @@ PREAMBLE = _PREAMBLE.pack(_SIGNATURE, FORMAT_VERSION, FORMAT_VERSION)
 _MARKER = b"\xc1prb"
 _FRAME = struct.Struct("<4sII")
 
-T = TypeVar("T")
-
 
 def storable(name: str) -> str:
     """A file name that is not valid Unicode, which msgpack cannot hold, with its stray bytes spelled out."""
@@ -46,7 +42,7 @@ def frame(record: object) -> bytes:
     return _FRAME.pack(_MARKER, len(payload), zlib.crc32(payload)) + payload
 
 
-class FrameReader(Generic[T]):
+class FrameReader[T]:
     """Reads the whole records of one file from `offset` on, and moves `offset` past each.
 
     A torn tail is left for a later call. Damage is counted, and costs only the records that it touches.
@@ -96,7 +92,7 @@ class FrameReader(Generic[T]):
                 self.offset = start = end
                 try:
                     yield decode(payload)
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, MemoryError):
+                except msgspec.DecodeError, UnicodeDecodeError, RecursionError, MemoryError:
                     self.damaged += 1
                 if self._is_selective:
                     break
@@ -128,7 +124,7 @@ class FrameReader(Generic[T]):
             )
 
 
-def read_single(path: Path, kind: type[T]) -> T | None:
+def read_single[T](path: Path, kind: type[T]) -> T | None:
     """Of a file that holds one value; None if that is missing or damaged."""
     return next(iter(FrameReader[T](path, kind)), None)
 

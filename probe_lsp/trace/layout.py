@@ -1,7 +1,5 @@
 """Where things lie in a dump directory: DIR/<run>/<process>/<segment>.msgpack."""
 
-from __future__ import annotations
-
 import errno
 import itertools
 import os
@@ -144,7 +142,7 @@ def last_written(process: Path) -> float:
 def _names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []
 
 

@@ -3,10 +3,8 @@
 They lie far above anything that a run writes, and keep sums, floats and the memory of a decoded record in range.
 """
 
-from __future__ import annotations
-
 import math
-from typing import Annotated, TypeAlias, TypeVar
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -16,10 +14,9 @@ LONGEST_NAME = 4096
 LONGEST_SHAPE = 256
 LARGEST_EXTENT = 1 << 64
 
-T = TypeVar("T")
-Many: TypeAlias = Annotated[list[T], Meta(max_length=LONGEST_LIST)]
+type Many[T] = Annotated[list[T], Meta(max_length=LONGEST_LIST)]
 Name = Annotated[str, Meta(max_length=LONGEST_NAME)]
-ByName: TypeAlias = Annotated[dict[Name, T], Meta(max_length=LONGEST_LIST)]
+type ByName[T] = Annotated[dict[Name, T], Meta(max_length=LONGEST_LIST)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 # An id, a rank or a step's number.
 Number = Annotated[int, Meta(ge=-(1 << 48), le=1 << 48)]

@@ -3,13 +3,11 @@
 They are JSON, since capture/boot reads and answers a letter before it knows whether probe can be imported.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
@@ -36,9 +34,6 @@ class Reply(msgspec.Struct, frozen=True):
     detail: str = ""
 
 
-Mail = TypeVar("Mail", Letter, Reply)
-
-
 def folder() -> Path:
     # Not TMPDIR, on which the two processes may disagree.
     return Path(f"/tmp/probe-{os.geteuid()}")
@@ -55,7 +50,7 @@ def send(pid: int, mail: Letter | Reply) -> None:
     layout.replace_file(path_of(pid, type(mail).__name__.lower()), msgspec.json.encode(mail))
 
 
-def read(pid: int, kind: type[Mail], since_ns: int) -> Mail | None:
+def read[Mail: (Letter, Reply)](pid: int, kind: type[Mail], since_ns: int) -> Mail | None:
     with suppress(OSError, msgspec.DecodeError):
         if _is_private():
             mail = msgspec.json.decode(path_of(pid, kind.__name__.lower()).read_bytes(), type=kind)

@@ -1,10 +1,7 @@
 """The files about a run as a whole: who launched it, and the daemon's merged index."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -35,11 +32,10 @@ class Merged(msgspec.Struct, frozen=True):
     findings: Many[Finding]
 
 
-Mark = TypeVar("Mark", Launcher, Merged)
 FILES = {Launcher: "launcher.msgpack", Merged: "merged.msgpack"}
 
 
-def read_mark(run: Path, kind: type[Mark]) -> Mark | None:
+def read_mark[Mark: (Launcher, Merged)](run: Path, kind: type[Mark]) -> Mark | None:
     with suppress(OSError, TraceError):
         return read_single(run / FILES[kind], kind)
     return None

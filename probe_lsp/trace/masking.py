@@ -4,15 +4,11 @@ Neither the environment nor the arguments are ever stored. But a token from ther
 in an exception's message, or among a recorded call's arguments.
 """
 
-from __future__ import annotations
-
-import operator
 import os
 import re
 import sys
 import zlib
-from itertools import pairwise, takewhile
-from typing import TypeVar
+from itertools import pairwise
 
 import msgspec
 
@@ -23,7 +19,6 @@ _PASSWORD_IN_A_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 # A path or an ordinary word may also be a file's or a module's name, which must stay readable.
 # It matches the shortest beginning that is neither, since a message may be cut off in the middle of a secret.
 _HARD_TO_GUESS = re.compile(r"(?![/~.])((?=.{0,7}\d).{8}|.{8,15}?\d|.{16})", re.DOTALL)
-T = TypeVar("T")
 
 
 class Mask:
@@ -43,7 +38,7 @@ class Mask:
             if (beginning := _HARD_TO_GUESS.match(value))
         }
 
-    def over(self, record: T) -> T:
+    def over[T](self, record: T) -> T:
         if not self._secrets:
             return record
         content = zlib.decompress(record.deflated) if isinstance(record, Source) else msgspec.msgpack.encode(record)
@@ -51,7 +46,7 @@ class Mask:
         for secret, beginning in self._secrets.items():
             for found in re.finditer(re.escape(beginning), content):
                 start = found.start()
-                length = sum(takewhile(bool, map(operator.eq, secret, content[start : start + len(secret)])))
+                length = next(size for size in range(len(secret), 0, -1) if content.startswith(secret[:size], start))
                 # Of the same length, so that msgpack stays valid and columns stay right.
                 masked[start : start + length] = b"*" * length
         if masked == content:

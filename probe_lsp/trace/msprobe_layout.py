@@ -3,8 +3,6 @@
 A dump is one run. It has no folder for a process, so a process goes by the path DUMP/<process>, which does not exist.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import time

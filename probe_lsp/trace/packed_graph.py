@@ -1,7 +1,5 @@
 """Decoding a graph a slice at a time, or not at all: it may have 100,000 nodes, and each segment repeats it."""
 
-from __future__ import annotations
-
 from collections.abc import Generator
 from typing import Any, Union, get_args
 

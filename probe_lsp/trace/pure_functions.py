@@ -1,7 +1,5 @@
 """The closed set of torch's functions that a trace may name. None touches anything but its own arguments."""
 
-from __future__ import annotations
-
 import re
 
 NAMESPACES = ("torch", "torch.Tensor", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft")

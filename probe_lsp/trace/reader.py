@@ -1,7 +1,5 @@
 """Reading one process's trace, also while it grows."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

@@ -1,7 +1,5 @@
 """What a user chose to record. It lies in files of its own beside the segments, so thinning and rules never meet it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from enum import IntFlag
 from pathlib import Path

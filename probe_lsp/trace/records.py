@@ -3,8 +3,6 @@
 Records are stored as arrays, so a field is only ever added at the end, with a default.
 """
 
-from __future__ import annotations
-
 import zlib
 from typing import Annotated, Literal
 

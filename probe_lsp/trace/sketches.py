@@ -1,7 +1,5 @@
 """What a trace holds only so that it can be compared with another."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

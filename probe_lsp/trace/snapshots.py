@@ -1,7 +1,5 @@
 """The text that a run's source files had when they ran."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 

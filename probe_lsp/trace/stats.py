@@ -1,7 +1,5 @@
 """Statistics of one tensor, and their packed form."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Sequence

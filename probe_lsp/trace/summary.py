@@ -1,7 +1,5 @@
 """What one process's records add up to. Stored as its index, so that opening a run does not read its history."""
 
-from __future__ import annotations
-
 import msgspec
 
 from probe_lsp.trace.limits import ByName, Count, Many

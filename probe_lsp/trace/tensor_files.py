@@ -1,7 +1,5 @@
 """Finding a finding's safetensors file, and the recipe in it, without loading a tensor."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 

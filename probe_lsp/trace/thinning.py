@@ -1,7 +1,5 @@
 """Making room in a finished segment by dropping routine statistics."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Collection
 

@@ -1,7 +1,5 @@
 """Appending one process's records to its segments, under a size limit."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable

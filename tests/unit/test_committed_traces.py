@@ -39,7 +39,7 @@ def holds(now, then):
     if isinstance(then, dict):
         return all(key in now and holds(now[key], each) for key, each in then.items())
     if isinstance(then, list):
-        return len(now) >= len(then) and all(map(holds, now, then))
+        return len(now) >= len(then) and all(map(holds, now, then, strict=False))
     return repr(now) == repr(then)
 
 

@@ -1,7 +1,5 @@
 """The browser: its frame, the keys that work everywhere, and what they do."""
 
-from __future__ import annotations
-
 import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from textual.app import App, ComposeResult, SuspendNotSupported, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.screen import Screen
+lazy from rich.markdown import Markdown
 
 from probe_lsp.analysis.run import Run
 from probe_lsp.analysis.text import printable
@@ -38,6 +37,7 @@ from probe_tui.views.precision import Precision
 from probe_tui.views.time import Time
 from probe_tui.views.view import View, asking, key
 from probe_tui.widgets import Canvas, Choices
+lazy from probe_lsp.analysis.repro import write_repro
 
 VIEWS: list[type[View]] = [Overview, Findings, Modules, Time, HeatMap, Precision, Compare]
 
@@ -209,8 +209,6 @@ class Browser(App[None]):
 
     def action_write_repro(self) -> None:
         async def write(path: Path, finding: Finding) -> None:
-            from probe_lsp.analysis.repro import write_repro
-
             with self._telling_failures():
                 script = await in_background(lambda: write_repro(Run(path), finding))
                 self.notify(f"Wrote {script}, with some of the run's data beside it", timeout=15)
@@ -220,8 +218,6 @@ class Browser(App[None]):
             self.run_worker(write(view.opened.run.path, finding))
 
     def action_explain(self) -> None:
-        from rich.markdown import Markdown
-
         with self._telling_failures():
             text = Markdown(explanation(self._chosen_finding()[1].rule), "ansi_light", hyperlinks=False)
             self.push_screen(Page(lambda width: [[(" ", ""), *line] for line in rendered(text, width - 2)]))

@@ -1,17 +1,12 @@
 """Work that may take long, off the thread that draws."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-async def in_background(work: Callable[[], T]) -> T:
+async def in_background[T](work: Callable[[], T]) -> T:
     """Unlike `asyncio.to_thread`, it does not keep the program from quitting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

@@ -1,7 +1,5 @@
 """The lines around the views: the run's status, the tabs, the keys, and the help that lists them all."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 

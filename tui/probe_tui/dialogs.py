@@ -1,7 +1,5 @@
 """Screens over the views: a question, a page of text, and the run picker."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

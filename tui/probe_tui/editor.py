@@ -1,7 +1,5 @@
 """The command that opens a line in the user's editor."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from pathlib import Path

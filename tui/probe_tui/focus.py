@@ -1,7 +1,5 @@
 """What the user is looking at, which all views share: a run, a step, and a module or call."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 

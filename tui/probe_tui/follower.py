@@ -1,7 +1,5 @@
 """Which run is shown, and keeping up with it between key presses."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from probe_lsp.analysis.streams import find_run, runs_at
 from probe_lsp.errors import ProbeError
 from probe_lsp.trace import layout
 from probe_tui.focus import SECONDS_FOR_A_KEY, Focus
+lazy from probe_lsp.daemon.watcher import Watcher
 
 SECONDS_IN_A_SLICE = 0.008
 SECONDS_BETWEEN_UPDATES = 0.4
@@ -52,8 +51,6 @@ class Follower:
     async def follow(self, on_change: Callable[[], object]) -> None:
         # The first screen is written by another thread, which decoding a large record would hold up.
         await asyncio.sleep(SECONDS_FOR_A_KEY)
-        from probe_lsp.daemon.watcher import Watcher
-
         watcher = Watcher(self._hear, SECONDS_BETWEEN_RESCANS)
         try:
             while True:

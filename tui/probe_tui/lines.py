@@ -1,7 +1,5 @@
 """Lines of styled text. Nothing here is ever read as markup, and all that is drawn is made printable."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Line plots in braille, which has two by four dots to a character."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from itertools import groupby

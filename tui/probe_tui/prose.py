@@ -1,7 +1,5 @@
 """Wrapped text, source code and findings, as lines."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from functools import lru_cache

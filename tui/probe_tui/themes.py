@@ -1,7 +1,5 @@
 """The dark and the light theme, and what the named colours look like in each."""
 
-from __future__ import annotations
-
 from rich.terminal_theme import TerminalTheme
 from textual.color import Color
 from textual.theme import Theme

@@ -1,9 +1,7 @@
 """Widgets that draw only the lines in sight, so that their cost does not grow with the run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from rich.style import Style
 from textual import events
@@ -15,7 +13,6 @@ from textual.widget import Widget
 
 from probe_tui.lines import ACCENT, FAINT, Line, fit, heading, strip_of, width_of
 
-T = TypeVar("T")
 LINES_IN_A_SCROLL = 3
 
 
@@ -113,7 +110,7 @@ class Choices(Canvas):
                 return
 
 
-class Column(NamedTuple, Generic[T]):
+class Column[T](NamedTuple):
     """`width` is the least. Columns that `grow` share what is left, and the least `important` go if room is short."""
 
     title: str
@@ -124,7 +121,7 @@ class Column(NamedTuple, Generic[T]):
     important: int = 9
 
 
-class Table(Lined, Generic[T], can_focus=True):
+class Table[T](Lined, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)"),
         Binding("down,j", "move(1)"),
@@ -243,7 +240,7 @@ class Table(Lined, Generic[T], can_focus=True):
         self._lines = {key: line for key, line in self._lines.items() if self._top <= key < self._top + height}
 
 
-def _fitting(columns: list[Column[T]], width: int) -> list[Column[T]]:
+def _fitting[T](columns: list[Column[T]], width: int) -> list[Column[T]]:
     kept = list(columns)
     while (room := width - sum(each.width + 1 for each in kept)) < 0 and len(kept) > 1:
         kept.remove(min(reversed(kept), key=lambda each: each.important))

@@ -1,7 +1,5 @@
 """Where a run's findings and a step's NaN lie in the tree."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

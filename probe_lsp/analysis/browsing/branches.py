@@ -1,7 +1,5 @@
 """A process's modules as one tree in which repeated blocks fold, and the rolling up of values over it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field

@@ -1,13 +1,11 @@
 """A process's whole course: each statistic over the steps, and any deep step on demand."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,7 +30,6 @@ BYTES_OF_A_LISTED_STEP = 768
 _NO_GRAPH = Layout(Graph(-1, []), {})
 _NO_DEEP = Deep(-1, -1, Packed(False, b""), Packed(False, b""), False)
 
-T = TypeVar("T")
 # A segment, and an offset in it.
 Position = tuple[int, int]
 
@@ -245,7 +242,7 @@ class Course(History):
         found = self._search(Graph, at, lambda each: each.id == graph)
         return Layout(found, self.sites) if found else None
 
-    def _search(self, kind: type[T], at: Position, is_it: Callable[[T], bool]) -> T | None:
+    def _search[T](self, kind: type[T], at: Position, is_it: Callable[[T], bool]) -> T | None:
         """Thinning may have moved a record towards the start of its segment, or dropped it."""
         for offset in dict.fromkeys((at[1], 0)):
             for record in (cursor := cursor_of(self.process, at[0], offset, (kind,))):

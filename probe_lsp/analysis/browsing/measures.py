@@ -1,7 +1,5 @@
 """The statistics that can be browsed, for each call and each branch. A leading axis takes many steps at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """One step of one process, with each statistic for every call and branch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A run that is open for browsing: its report, its sources, and the course of the one process that is shown."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from probe_lsp.analysis.browsing.anomalies import Anomalies

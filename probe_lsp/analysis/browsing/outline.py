@@ -1,7 +1,5 @@
 """The rows of the tree that are unfolded, in order, and finding one's way among all of them."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Mapping, Sequence
 from typing import Literal

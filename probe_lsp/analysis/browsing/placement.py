@@ -1,7 +1,5 @@
 """A deep step's graph laid over the tree of modules."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property

@@ -1,7 +1,5 @@
 """Perturbed calls ranked by the bits that they lose, with each mode's result side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ Here and in the rest of this package NaN stands for a value that is not known, a
 finite, so that `fmin` and `fmax` pass over the first and hand on the second.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Which call of one step is which of another: by module, expression and order first, and then ever more loosely."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections import Counter

@@ -1,16 +1,11 @@
 """The numbers and options that a call was given, where they are not the reference's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from probe_lsp.analysis.comparing.distance import FLOAT32, HIGHEST_MASK_VALUE, relative
 from probe_lsp.analysis.comparing.trails import Taken
 from probe_lsp.trace.calls import Call, Items
-
-if TYPE_CHECKING:
-    from probe_lsp.analysis.comparing.forward import Forward, Verdict
+lazy from probe_lsp.analysis.comparing.forward import Forward, Verdict
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 # By keyword or by position.

@@ -1,7 +1,5 @@
 """A step's gradients, once its forward pass is known to agree."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """How two processes began: their settings, random generators, initial weights and hyperparameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from msgspec.structs import replace

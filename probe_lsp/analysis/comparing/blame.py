@@ -1,7 +1,5 @@
 """From the pair where an error begins to the line that is to blame, and the finding."""
 
-from __future__ import annotations
-
 from itertools import islice
 from typing import Any, NamedTuple
 

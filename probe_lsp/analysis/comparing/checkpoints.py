@@ -1,7 +1,5 @@
 """Two checkpoints: which files they are, and the findings that follow from their tensors' errors."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One process against its reference, step by step, up to the step in which they part."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Data that differs as it comes into a step, and the call before the step that made it so."""
 
-from __future__ import annotations
-
 from probe_lsp.analysis.comparing.distance import between_spots, distance
 from probe_lsp.analysis.comparing.forward import Forward
 from probe_lsp.analysis.comparing.outline import Outline, draws_at_random, expression_text, op_name

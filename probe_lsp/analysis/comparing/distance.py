@@ -1,7 +1,5 @@
 """How far apart two tensors are, as far as their statistics and spots show it, and how far rounding may put them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The statements that were edited between two runs, and which of them feed an expression."""
 
-from __future__ import annotations
-
 import ast
 import os
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A step's forward pass: each pair's error, and how much of it its dtypes and its inputs' errors explain."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,14 +1,10 @@
 """Names of modules and weights, without what wrappers have put in front of them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import TypeVar
 
-T = TypeVar("T")
 DEEPEST_WRAPPING = 4
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
 
@@ -30,7 +26,7 @@ def strip(name: str, prefix: str) -> str:
     return f"{name}.".removeprefix(prefix)[:-1]
 
 
-def by_name(reference: Mapping[str, T], target: Mapping[str, T]) -> dict[str, tuple[T | None, T | None]]:
+def by_name[T](reference: Mapping[str, T], target: Mapping[str, T]) -> dict[str, tuple[T | None, T | None]]:
     """Under the target's names and in its order, and then what only the reference has."""
     theirs, ours = prefixes(reference, target)
     left = {strip(name, theirs): name for name in reference}
@@ -41,7 +37,7 @@ def by_name(reference: Mapping[str, T], target: Mapping[str, T]) -> dict[str, tu
     return pairs | {name: (reference[name], None) for name in left.values() if name not in pairs}
 
 
-def in_both(reference: Mapping[str, T], target: Mapping[str, T]) -> dict[str, tuple[T, T]]:
+def in_both[T](reference: Mapping[str, T], target: Mapping[str, T]) -> dict[str, tuple[T, T]]:
     if reference.keys() == target.keys():
         return {name: (reference[name], item) for name, item in target.items()}
     pairs = by_name(reference, target).items()

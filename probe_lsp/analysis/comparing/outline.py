@@ -1,7 +1,5 @@
 """A deep step's graph as a comparison reads it: what each node is called, what it uses, and which are results."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import cached_property

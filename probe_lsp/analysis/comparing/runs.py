@@ -1,7 +1,5 @@
 """Two stored runs, compared: the findings, and each step's pairs of calls for those who draw them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The findings of a run's last comparison, kept beside its traces for the editor and the terminal browser."""
 
-from __future__ import annotations
-
 import dataclasses
 from contextlib import suppress
 from pathlib import Path

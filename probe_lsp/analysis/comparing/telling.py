@@ -1,9 +1,6 @@
 """Making a comparison's findings, with the edits that may be behind them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from probe_lsp.analysis.comparing.distance import Seen, distance
 from probe_lsp.analysis.comparing.outline import place_of
@@ -11,9 +8,7 @@ from probe_lsp.analysis.comparing.trails import Taken
 from probe_lsp.analysis.findings import make_finding
 from probe_lsp.analysis.phrases import describe, number, short_place
 from probe_lsp.trace.records import Finding, Operand, Phase, Related, Severity, Site
-
-if TYPE_CHECKING:
-    from probe_lsp.analysis.comparing.edited import Edited
+lazy from probe_lsp.analysis.comparing.edited import Edited
 
 MOST_EDITS_NAMED = 3
 MOST_NAMES = 3
@@ -52,8 +47,6 @@ class Teller:
 
     @property
     def edited(self) -> Edited:
-        from probe_lsp.analysis.comparing.edited import Edited
-
         self._edited = self._edited or Edited(self.reference.trail, self.target.trail)
         return self._edited
 

@@ -1,14 +1,12 @@
 """One process's records, gathered into the steps that a comparison takes in turn."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from probe_lsp.analysis.comparing.distance import Seen
 from probe_lsp.analysis.comparing.names import bare
@@ -33,8 +31,8 @@ from probe_lsp.trace.records import (
 from probe_lsp.trace.sketches import SPOTS, Setup
 from probe_lsp.trace.snapshots import Snapshots
 from probe_lsp.trace.stats import UNMEASURED, Packed, Stats, UpdateStats
+lazy from probe_lsp.analysis.imported.readers import importer_of
 
-T = TypeVar("T")
 _KINDS = (Header, Site, Model, Parameters, Weights, Signature, Setup, Graph, Deep, Step)
 
 
@@ -191,7 +189,7 @@ class Taken:
         return rows + [UNMEASURED] * (len(self.nodes) - len(rows))
 
 
-def numbered(items: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+def numbered[T](items: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
     """Two models may each have a weight of one name."""
     counts: dict[str, int] = {}
     for name, item in items:
@@ -222,8 +220,6 @@ def read_steps(process: Path) -> Iterator[Taken]:
 
 
 def _dumped_details(process: Path) -> Callable[[int], Details]:
-    from probe_lsp.analysis.imported.readers import importer_of
-
     importer = importer_of(process)
 
     def details(step: int) -> Details:

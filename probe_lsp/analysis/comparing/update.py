@@ -1,7 +1,5 @@
 """A step's update, once its gradients are known to agree."""
 
-from __future__ import annotations
-
 import math
 
 from probe_lsp.analysis.comparing.distance import relative, roundoff

@@ -1,7 +1,5 @@
 """One step of a dump, in the same terms for msprobe 1.0, 8 and 26."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

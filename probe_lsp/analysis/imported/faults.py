@@ -1,7 +1,5 @@
 """Whether a dumped step's non-finite values reached anything that counts, and if so the finding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The flow of non-finite values through a dumped step, as far as equal statistics and the order of calls tell it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A dumped step as a deep step."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from typing import Any

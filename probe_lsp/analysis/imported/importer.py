@@ -1,7 +1,5 @@
 """One process of a dump as a list of records, which grows with the dump."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Iterator

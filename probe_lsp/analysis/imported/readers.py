@@ -1,7 +1,5 @@
 """An imported process, behind the interfaces by which a trace is read."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Sites from msprobe's stacks, which give a line and its text without the indent, but no columns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

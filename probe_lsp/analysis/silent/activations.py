@@ -1,7 +1,5 @@
 """dead-layer and saturated-layer: an activation that no longer responds to its input."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterator
 

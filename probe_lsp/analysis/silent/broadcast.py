@@ -1,7 +1,5 @@
 """broadcast: a column against a row, which compares every sample with every other on the way to the loss."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 
@@ -170,4 +168,4 @@ def _without_ones(shape: Shape) -> Shape:
 
 
 def _broadcast(long: Shape, short: Shape) -> Shape:
-    return tuple(map(max, long, (1,) * (len(long) - len(short)) + short))
+    return tuple(map(max, long, (1,) * (len(long) - len(short)) + short, strict=False))

@@ -1,7 +1,5 @@
 """stale-gradient, no-update and lost-update in a loop that has no optimizer, and writes its updates out."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 

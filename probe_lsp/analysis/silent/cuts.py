@@ -1,7 +1,5 @@
 """Where, and why, the way from a weight to the loss carries no gradient."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 from probe_lsp.analysis import operators

@@ -1,7 +1,5 @@
 """exploding-gradient: a gradient far above the run's usual one, or one that the layers blow up from the start."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """overflow-forecast and growing-logits: a peak whose trend runs into a limit."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque

@@ -1,7 +1,5 @@
 """How much each line of a model magnifies the values that pass forward and the gradients that pass back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Weights that do not train, in the shapes that programs give to those that are not meant to."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """From the rules' signs to findings: only those that last, and of a cause and its effects only the cause."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """A deep step's graph, with the questions that the rules ask of its shape."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property

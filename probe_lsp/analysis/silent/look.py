@@ -1,7 +1,5 @@
 """One deep step of training as the rules see it, and what they know of the run around it."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import Counter, deque

@@ -1,7 +1,5 @@
 """loss-scale-collapse: a gradient scaler that keeps halving, and skips a step each time."""
 
-from __future__ import annotations
-
 from probe_lsp.analysis import operators
 from probe_lsp.analysis.deep_flow import DeepFlow
 from probe_lsp.analysis.phrases import number, plural

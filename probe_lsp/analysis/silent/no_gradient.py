@@ -1,7 +1,5 @@
 """no-gradient: a parameter that an optimizer is waiting to train, and that no backward pass has ever reached."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 
 from probe_lsp.analysis import operators

@@ -1,7 +1,5 @@
 """What the program's text says about paths that have not run yet. It goes by indentation, and compiles nothing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """What a rule says about one step. The judge decides whether that becomes a finding."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar

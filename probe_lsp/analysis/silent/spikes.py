@@ -1,7 +1,5 @@
 """loss-spike: a loss far above the recent ones, with the samples and layers that account for it."""
 
-from __future__ import annotations
-
 import math
 
 from probe_lsp.analysis.phrases import number, percent, plural

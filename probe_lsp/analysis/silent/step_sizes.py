@@ -1,7 +1,5 @@
 """Updates of the wrong size for their weights: lost-update and large-update."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import Counter

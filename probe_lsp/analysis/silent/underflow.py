@@ -1,7 +1,5 @@
 """underflow: a tensor or its gradient, so small for its dtype that most of it is flushed to zero."""
 
-from __future__ import annotations
-
 import math
 
 from probe_lsp.analysis import operators

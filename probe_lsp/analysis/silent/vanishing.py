@@ -1,7 +1,5 @@
 """vanishing-gradient: a gradient that fades, layer after layer, on every way back to the first weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import accumulate, pairwise

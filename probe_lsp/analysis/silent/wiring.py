@@ -1,7 +1,5 @@
 """Faults in how the loop joins gradients to optimizers: stale-gradient, not-optimized and no-update."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 
 from probe_lsp.analysis.phrases import number, plural

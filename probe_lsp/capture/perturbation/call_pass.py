@@ -1,7 +1,5 @@
 """The named modes: each call is made once more, by itself, with one thing changed."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from typing import Any

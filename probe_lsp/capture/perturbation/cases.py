@@ -1,7 +1,5 @@
 """From a pass's suspects to published findings, remembering each suspect from step to step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from probe_lsp.analysis import precision_verdict as verdict

@@ -1,7 +1,5 @@
 """Experiments on a suspect: its error alone in an otherwise exact step, and what is left without its causes."""
 
-from __future__ import annotations
-
 import functools
 import math
 import statistics

@@ -1,7 +1,5 @@
 """What a precision finding keeps of its calls: their operands in words, and their tensors for `probe repro`."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from probe_lsp.capture.checks import operand_of

@@ -1,7 +1,5 @@
 """`--fix`: the one case in which a result from the side replaces the program's own."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterator

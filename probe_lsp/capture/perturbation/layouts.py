@@ -1,7 +1,5 @@
 """The same call with its inputs laid out in other ways."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

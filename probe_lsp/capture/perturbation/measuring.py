@@ -1,7 +1,5 @@
 """Errors that are cheap enough to take of every call."""
 
-from __future__ import annotations
-
 import math
 
 import torch

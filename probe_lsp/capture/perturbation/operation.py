@@ -1,7 +1,5 @@
 """One call of an ATen operator, and what must be known to make it a second time with other arguments."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

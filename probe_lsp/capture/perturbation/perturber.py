@@ -1,12 +1,9 @@
 """Which steps are perturbed, and what becomes of their results."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys
 import time
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -25,12 +22,10 @@ from probe_lsp.capture.replay import Request
 from probe_lsp.numerics.torch_internals import hide_from_compile
 from probe_lsp.perturbation_plan import MODES, SHADOW, parse_fix, parse_modes, parse_steps
 from probe_lsp.selection import Names, split, unmatched
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.guard import Backward, Reach
-    from probe_lsp.capture.session import Session
-    from probe_lsp.capture.sites import Place
-    from probe_lsp.capture.tape import Call
+lazy from probe_lsp.capture.guard import Backward, Reach
+lazy from probe_lsp.capture.session import Session
+lazy from probe_lsp.capture.sites import Place
+lazy from probe_lsp.capture.tape import Call
 
 MOST_PASSES_IN_A_STEP = 4
 MOST_FAILURES_IN_A_ROW = 3

@@ -1,7 +1,5 @@
 """One mode's results for a step, folded into a row for each operator at each site of each module."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from probe_lsp.analysis.precision_trail import spoiled_bits

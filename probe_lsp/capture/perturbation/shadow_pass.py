@@ -1,7 +1,5 @@
 """Carrying a float64 shadow of every tensor through a step."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

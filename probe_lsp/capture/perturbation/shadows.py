@@ -1,7 +1,5 @@
 """A float64 twin for each storage that holds rounded values. Views and writes in place then need no care."""
 
-from __future__ import annotations
-
 import weakref
 
 import torch

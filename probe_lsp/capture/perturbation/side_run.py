@@ -1,12 +1,10 @@
 """A replay of a sound step, in which a pass sees every operator, every module's output and the gradients."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +22,7 @@ from probe_lsp.numerics import torch_internals as internals
 from probe_lsp.numerics.flat import is_inexact
 from probe_lsp.selection import Names
 from probe_lsp.trace.records import Phase
-
-if TYPE_CHECKING:
-    from probe_lsp.capture.session import Session
+lazy from probe_lsp.capture.session import Session
 
 # A pass computes each call up to eight times, some of them in float64.
 TIMES_SLOWER = 10
@@ -119,9 +115,6 @@ class Pass(Tracker):
         pass
 
 
-PassType = TypeVar("PassType", bound=Pass)
-
-
 class CannotRun(Exception):
     pass
 
@@ -146,7 +139,7 @@ class SideRun:
         self._drops_activations = True
         self.can_differentiate = self.request.seeds is not None
 
-    def run(self, make: Callable[..., PassType], backward: bool = False) -> PassType:
+    def run[PassType: Pass](self, make: Callable[..., PassType], backward: bool = False) -> PassType:
         """`make` takes a scope and a tracker's arguments."""
         while True:
             request, backward = self._requests[0], backward and self.can_differentiate

@@ -1,7 +1,5 @@
 """The changes that the named modes make to a call's inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """`probe_lsp.save` and `probe_lsp.record`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Which steps and calls a plan takes, and how much of each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple

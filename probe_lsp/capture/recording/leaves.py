@@ -1,7 +1,5 @@
 """The tensors and plain values in a nest, each with the way to it as its name."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

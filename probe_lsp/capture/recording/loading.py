@@ -1,7 +1,5 @@
 """`probe_lsp.load`: recorded calls and saved values, with their tensors."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """The observer that turns the chosen calls, and saved values, into takes. It changes nothing that the rules see."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Callable

@@ -1,12 +1,11 @@
 """Storing a recording in the background, within its share of the size limit. Whatever is left out is said."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Parameter
+lazy from safetensors.torch import save
 
 from probe_lsp.capture.recorder import Recorder
 from probe_lsp.capture.storage import reason_of
@@ -136,8 +135,6 @@ class Shelf:
     def _send_tensors(self, step: int) -> None:
         if not self._gathered:
             return
-        from safetensors.torch import save
-
         tensors, size, file = self._gathered, self._gathered_bytes, self._file
         self._gathered, self._gathered_bytes, self._file = {}, 0, file + 1
         self._send(lambda writer: layout.replace_file(tensor_file(writer.process, file), save(tensors)), size, step)

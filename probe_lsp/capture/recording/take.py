@@ -1,7 +1,5 @@
 """The calls that are recorded in one step, with their tensors and the gradients that come for them."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable

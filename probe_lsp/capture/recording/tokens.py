@@ -1,7 +1,5 @@
 """Counting a model's calls within each generation: the prompt is token 0."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which step a call belongs to. A recording must know that before the clock is sure."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType

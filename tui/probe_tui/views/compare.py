@@ -1,7 +1,5 @@
 """Two runs side by side, call by call, with the error along the depth."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

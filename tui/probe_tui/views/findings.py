@@ -1,7 +1,5 @@
 """Each finding, with its source, its explanation and its way to the loss."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from textual.binding import BindingType

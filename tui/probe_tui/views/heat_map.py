@@ -1,7 +1,5 @@
 """One statistic for every layer and step."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import numpy as np

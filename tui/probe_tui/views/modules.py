@@ -1,7 +1,5 @@
 """The tree of modules, down to single calls, in one deep step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import ClassVar

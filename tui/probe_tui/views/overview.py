@@ -1,7 +1,5 @@
 """The run at a glance."""
 
-from __future__ import annotations
-
 import time
 
 from textual.widget import Widget

@@ -1,7 +1,5 @@
 """What perturbation showed: the calls that lose the most bits, mode by mode."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """The loss, the gradient norm and any statistic of the chosen module or call, over the steps."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from textual import events

@@ -1,7 +1,5 @@
 """What the two views of the tree share: its rows' names, folding and unfolding."""
 
-from __future__ import annotations
-
 from probe_lsp.analysis.browsing.anomalies import Anomalies
 from probe_lsp.analysis.browsing.branches import Branch
 from probe_lsp.analysis.browsing.moment import Item, Moment

@@ -1,7 +1,5 @@
 """What all views have in common."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import ClassVar
 
