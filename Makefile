@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Development pins torch; the package itself accepts a range.
 TORCH := torch==2.16.0
+# uv installs torch's 5 GB in a fifth of pip's time.
+INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python
 EXTENSION := vscode-extension
 NPM := npm --prefix $(EXTENSION) --silent
 # Tests start many processes, and each would compile probe anew.
 unexport PYTHONDONTWRITEBYTECODE
 # Real editors for `make test-editor`.
 EDITORS := .tools/editors
-BENCHMARKS := statistics_speed footprint step_time distributed_step recording perturbation compare editor view daemon
+BENCHMARKS := statistics_speed footprint step_time rollouts commands distributed_step recording perturbation compare editor view daemon
 
 .PHONY: demo test test-slow lint bench vsix lint-extension test-editor editor-tools
 
@@ -28,7 +30,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/pip install -q -e '.[bench]' $(TORCH)
+	$(INSTALL) -e '.[bench]' $(TORCH)
+	$(INSTALL) --no-deps --python-version 3.14 mindstudio-probe==26.2.0
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $${missed:-0}
 
 vsix: dist/probe.vsix
@@ -58,10 +61,10 @@ $(EDITORS)/.installed:
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q uv
+	$(INSTALL) -e . $(TORCH)
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(BIN)/pip install -q -e '.[dev]' $(TORCH)
+	$(INSTALL) -e '.[dev]' $(TORCH)
 	touch $@

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from peer import precision_debugger
+
 LEAST_RATIO = 10
 DTYPES = ("float32", "bfloat16")
 TASK = {"scope": [], "list": [], "data_mode": ["all"], "summary_mode": "statistics"}
@@ -50,11 +52,9 @@ def record(tool, folder, steps):
             with probe_lsp.watch(folder / dtype):
                 train(folder / dtype, steps)
         return
-    from msprobe.pytorch import PrecisionDebugger
-
     config = folder.with_suffix(".json")
     config.write_text(json.dumps({"task": "statistics", "dump_path": str(folder), "level": "mix", "statistics": TASK}))
-    train(folder, steps, PrecisionDebugger(config_path=str(config)))
+    train(folder, steps, precision_debugger(config_path=str(config)))
 
 
 def timed(*command):

@@ -25,6 +25,7 @@ from pathlib import Path
 import numpy
 import torch
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401 (once, before the processes fork)
+from peer import precision_debugger
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from workloads import build
 
@@ -69,8 +70,6 @@ def under_msprobe(mode, count, clock, folder, peer):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     sys.path.insert(0, peer)
     numpy.unicode_ = numpy.str_
-    from msprobe.pytorch import PrecisionDebugger
-
     # Without a process group it drops every result.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -79,7 +78,7 @@ def under_msprobe(mode, count, clock, folder, peer):
     config.write_text(
         json.dumps({"task": "free_benchmark", "dump_path": folder, "level": "L1", "free_benchmark": task})
     )
-    debugger = PrecisionDebugger(config_path=str(config))
+    debugger = precision_debugger(config_path=str(config))
     _, plain_step = build("transformer")
 
     def step():

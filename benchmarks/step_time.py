@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import torch
+from peer import precision_debugger
 from workloads import ON_CPU, WORKLOADS, build, wait_for_device
 
 import probe_lsp
@@ -68,12 +69,10 @@ def under_detect_anomaly(step, count):
 
 def serve_msprobe(name, folder, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    from msprobe.pytorch import PrecisionDebugger
-
     config = Path(folder, "config.json")
     task = {"scope": [], "list": [], "data_mode": ["all"], "summary_mode": "statistics"}
     config.write_text(json.dumps({"task": "statistics", "dump_path": folder, "level": "mix", "statistics": task}))
-    debugger = PrecisionDebugger(config_path=str(config))
+    debugger = precision_debugger(config_path=str(config))
     model, plain_step = build(name)
 
     def step():

@@ -49,7 +49,7 @@ class _Subjects:
         self.references = [weakref.ref(each) for each in tensors]
         self.keys, self.holders, self.weights = list(map(id, tensors)), holders, weights
         self.sampler = Sampler(tensors)
-        self.last_values: np.ndarray | float = math.nan
+        self.last_values: Array | float = math.nan
         self.idle_looks: Array | float = 0.0
 
     def tensors(self) -> list[Tensor | None]:
@@ -161,7 +161,7 @@ class WeightWatch:
         is_known = [each is not None and each in self._seen for each in tensors]
         drift = np.where(is_known, np.nan_to_num(sampler.norms(before - subjects.last_values)), math.nan)
         self._seen.update({each: None for each in tensors if each is not None})
-        subjects.last_values, subjects.idle_looks = after, (subjects.idle_looks + 1) * ~pushed
+        subjects.last_values, subjects.idle_looks = after, np.where(pushed, 0.0, subjects.idle_looks + 1)
         return {
             "weight": sampler.norms(before),
             "update": sampler.norms(after - before),

@@ -250,7 +250,7 @@ def test_against_reports_as_it_goes_and_saves_the_call_s_tensors(edits, referenc
     tensors = load_file(run.directory / finding.tensors)
     assert torch.equal(tensors["output"], torch.nn.functional.gelu(tensors["input0"]))
     plain = scripts.plain(source).scope["model"]
-    assert all(map(torch.equal, run.scope["model"].parameters(), plain.parameters(), strict=False))
+    assert all(map(torch.equal, run.scope["model"].parameters(), plain.parameters(), strict=True))
 
 
 def test_against_says_what_it_could_not_compare_and_the_run_goes_on(reference, scripts, tmp_path):

@@ -290,7 +290,7 @@ def test_a_llama_trains_to_the_same_bits_at_level_mix(run_with, scripts):
     plain = scripts.plain("\n".join(line for line in source.splitlines() if "debugger" not in line))
     run = run_with({"task": "tensor", "level": "mix"}, source=source)
     run.assert_quiet()
-    assert all(map(torch.equal, plain.scope["model"].parameters(), run.scope["model"].parameters(), strict=False))
+    assert all(map(torch.equal, plain.scope["model"].parameters(), run.scope["model"].parameters(), strict=True))
     assert len(probe_lsp.load("LlamaRMSNorm", run.directory)) == 3 * 5
 
 

@@ -199,7 +199,7 @@ def test_training_is_bit_identical(anywhere, options):
     source = TRAINING + "    state = [*model.parameters(), torch.get_rng_state()]"
     plain, watched = anywhere.plain(source), anywhere.watched(source, **options)
     watched.assert_quiet()
-    assert all(map(torch.equal, plain.scope["state"], watched.scope["state"], strict=False))
+    assert all(map(torch.equal, plain.scope["state"], watched.scope["state"], strict=True))
     assert not any(each._backward_hooks for each in watched.scope["model"].parameters())
 
 

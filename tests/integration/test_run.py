@@ -91,7 +91,7 @@ def test_the_finding_goes_to_stderr_and_into_every_format(scripts, shell, tmp_pa
     assert b"dumps" not in subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_child_processes_are_watched_and_data_loaders_are_not(method, scripts, shell, tmp_path):
     source = f"""
 import multiprocessing
