@@ -184,7 +184,8 @@ test("a damaged trace is said to be incomplete", async () => {
     .readdirSync(newestRun(), { recursive: true, encoding: "utf8" })
     .filter((file) => /0\.msgpack$/.test(file));
   const bytes = fs.readFileSync(path.join(newestRun(), `${segment}`));
-  const copy = path.join(project, ".probe/29990101-000000-000000-abcd", `${segment}`);
+  const later = newestRun().replace(/\d{6}-\d{6}-\w{4}$/, "235959-999999-abcd");
+  const copy = path.join(later, `${segment}`);
   fs.mkdirSync(path.dirname(copy), { recursive: true });
   fs.writeFileSync(copy, bytes.fill(0, bytes.length >> 1, (bytes.length >> 1) + 16));
   await expect(window.notification("damaged")).toHaveCount(1);
