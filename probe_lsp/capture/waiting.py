@@ -29,7 +29,7 @@ def within[T](seconds: float, action: Callable[[], T], is_in_vain: Callable[[], 
     try:
         thread.start()
     except RuntimeError:
-        # Python 3.12 may start no thread while it exits.
+        # A process that is exiting, or at its limit, gets no thread.
         attempt()
     else:
         if wait_for(done, seconds, is_in_vain):

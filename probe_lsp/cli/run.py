@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import probe_lsp
-from probe_lsp.cli.arguments import chosen_run
 from probe_lsp.cli.recording_arguments import add_recording
 from probe_lsp.errors import OptionError, TraceError
 from probe_lsp.options import DEEP_CHOICES, ENVIRONMENT_VARIABLE, ON_FAULT_CHOICES, Options
@@ -22,6 +21,7 @@ from probe_lsp.settings import load_settings
 from probe_lsp.trace import layout
 from probe_lsp.trace.framing import storable
 from probe_lsp.trace.marks import Launcher, write_mark
+lazy from probe_lsp.cli.arguments import chosen_run
 
 BOOT_DIRECTORY = Path(probe_lsp.__file__).parent / "capture" / "boot"
 SECONDS_FOR_THE_DISK = 0.5

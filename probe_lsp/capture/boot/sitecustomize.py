@@ -15,12 +15,20 @@ _SECONDS_FOR_THE_DISK = 0.5
 
 
 def _start() -> None:
+    import gc
+
+    # Otherwise probe's imports bring the next full collection forward, which takes longer than they do.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         from probe_lsp.capture import lifecycle
 
         lifecycle.start_from_environment()
     except Exception as error:
         sys.stderr.write("probe: not watching {}: {!r}\n".format(sys.executable, error))  # noqa: UP032
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _TorchImportWatcher:
