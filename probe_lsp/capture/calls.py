@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from probe_lsp.capture.clock import FIRST_DEEP_STEPS
 from probe_lsp.capture.deep import DeepStep
 from probe_lsp.capture.habits import CALLS_TO_LEARN_FROM
 from probe_lsp.capture.models import Root
@@ -113,6 +114,8 @@ class Calls:
         if root.parameter_names:
             self._session.recorder.start()
             self._session.alarms.start_afresh()
+            if self._clock.step >= FIRST_DEEP_STEPS and module.training and torch.is_grad_enabled():
+                self._deep_steps.greet_model()
             weights = sum(each.parameter_bytes for each in list(self._models.roots.values()))
             self._tape.allowance = max(LEAST_ALLOWANCE, int(weights * TAPE_BYTES_PER_WEIGHT_BYTE))
         if root.sharded_by and not (self._session.ranks and can_be_made_whole(module)):

@@ -21,6 +21,7 @@ from probe_lsp.trace.records import Deep, Graph, GraphNode
 from probe_lsp.trace.stats import Packed
 
 DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT = 16
+MOST_LATER_MODELS = 8
 STEPS_BETWEEN_LOOKS_AT_WEIGHTS_WHEN_ALL_ARE_DEEP = 16
 # While a weight with a gradient stands still, the next look comes after this share of the steps so far.
 SHARE_OF_STEPS_AFTER_A_STALL = 1 / 8
@@ -34,7 +35,7 @@ class DeepSteps:
         self.sketcher_for: Callable[[DeepStep, int, bool], Sketcher | None] = lambda *_: None
         # Steps that the user has asked for, whatever the policy.
         self.requested = 0
-        self._extra = 0
+        self._extra = self._later_models = 0
         self._headroom = Headroom()
         self._look_for_headroom = self._look_for_stall = math.inf
         self._graph_parts: tuple[list[Node], dict[str, int], list[int]] = ([], {}, [])
@@ -44,6 +45,12 @@ class DeepSteps:
 
     def want_more(self, steps: int = DEEP_STEPS_AFTER_AN_UNLOCATED_FAULT) -> None:
         self._extra = 0 if self._policy == "never" else max(self._extra, steps)
+
+    def greet_model(self) -> None:
+        """The next fold's or cell's model gets first steps of its own. Not so all those of a loop that builds them."""
+        self._later_models += 1
+        if self._later_models <= MOST_LATER_MODELS:
+            self.want_more(FIRST_DEEP_STEPS)
 
     def begin(self, step: int) -> None:
         self.current = self._weights.look = None

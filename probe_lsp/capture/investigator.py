@@ -29,7 +29,7 @@ from probe_lsp.capture.tape import Tape
 from probe_lsp.capture.tracker import MakeTracker, Tracker
 from probe_lsp.numerics.exhibits import Exhibit
 from probe_lsp.options import Options
-from probe_lsp.trace.records import Repeat
+from probe_lsp.trace.records import Finding, Repeat
 
 # A new kind of fault may be replayed until the first count. Any may until the second, and then only within the share.
 REPLAYS_FOR_NEW_FAULTS = 16
@@ -72,6 +72,7 @@ class Investigator:
         self._unlocated: dict[Hashable, str] = {}
         # Each finding's standing among the ranks, and whether it is shown as an error.
         self._published: dict[str, tuple[Standing, bool]] = {}
+        self._by_layer: dict[tuple[str, str | None, int], Finding] = {}
         self._headlines: dict[str, str] = {}
         self._from_earlier_cells: dict[str, str] = {}
 
@@ -144,7 +145,7 @@ class Investigator:
             if known := self._known[signature]:
                 self.attribute(verdict, known)
             return known
-        finding = explanation.finding
+        finding = self._first_in_its_layer(explanation.finding)
         if self.ranks and finding.id not in self._published:
             is_in_weights = outcome.has_borrowed_weights and explanation.birth is Birth.STORED
             if claim := self.ranks.blame.claim_of_another(standing, may_be_old=is_in_weights):
@@ -178,6 +179,15 @@ class Investigator:
         if is_error and self._options.on_fault == "pdb":
             open_debugger(self._sites, outcome, origin)
         return finding.id
+
+    def _first_in_its_layer(self, finding: Finding) -> Finding:
+        """A model of torch's own modules has no line but its calls, and a fault in one layer shows at each of them."""
+        roots = list(self._models.roots.values())
+        if finding.rule == "nonfinite-input" or not finding.exact:
+            return finding
+        layers = (key for root in roots if root.is_stock for key, path in root.paths.items() if path == finding.module)
+        layer = next(layers, None)
+        return finding if layer is None else self._by_layer.setdefault((finding.rule, finding.op, layer), finding)
 
     def attribute(self, verdict: Verdict, finding: str) -> None:
         """The fault is that finding again, or follows from it."""

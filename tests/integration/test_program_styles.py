@@ -114,3 +114,38 @@ def test_a_growing_dividend_is_not_offered_as_the_cause_of_a_division_by_zero(sc
     """
     found = scripts.watched(source, "always").assert_blames("forward", 7, "division by 0")
     assert not any("has been" in note for note in found.notes)
+
+
+def test_a_layer_of_a_sequential_that_overflows_at_two_calls_is_one_finding(scripts):
+    source = """
+    model = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2))
+    with torch.no_grad():
+        for each in model.parameters():
+            each.fill_(1e30)
+        model(torch.ones(4, 2))  # culprit
+        model(torch.ones(3, 2))
+    """
+    assert scripts.watched(source).assert_blames("forward", 0).count == 2
+
+
+@pytest.mark.parametrize(("models", "steps"), [(2, 40), (100, 3)])
+def test_a_later_model_gets_deep_steps_of_its_own_but_not_each_of_a_hundred(models, steps, scripts):
+    source = f"""
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(8, 32), nn.Linear(32, 1)
+        def forward(self, x):
+            return self.last(torch.tanh(self.first(x)))
+    for fold in range({models}):
+        model = Net()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range({steps}):
+            x = torch.randn(32, 8)
+            optimizer.zero_grad()
+            F.mse_loss(model(100 * x + 300 if {models} == 2 and fold else x), x[:, :1]).backward()
+            optimizer.step()
+    """
+    run = scripts.watched(source, "auto")
+    assert [each.rule for each in run.findings] == ["saturated-layer"] * (models == 2)
+    assert 32 < run.report.deep_steps < 70
