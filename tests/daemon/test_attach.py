@@ -6,6 +6,7 @@ import pwd
 import random
 import shutil
 import signal
+import stat
 import statistics
 import subprocess
 import sys
@@ -271,8 +272,8 @@ def test_a_mailbox_that_others_can_reach_is_not_used(tmp_path, monkeypatch):
 @pytest.mark.slow
 @needs_ptrace
 def test_another_user_is_kept_out_and_can_attach_to_their_own(trainee, scripts, spawn, probe, request):
-    python = "/usr/bin/python{}.{}".format(*sys.version_info)
-    if os.geteuid() or not os.path.exists(python):
+    python = Path(sys.executable).resolve()
+    if os.geteuid() or not all(each.stat().st_mode & stat.S_IXOTH for each in python.parents):
         pytest.skip("it takes root, and a Python that any user can run")
     folder, nobody = Path(tempfile.mkdtemp(dir="/tmp")), pwd.getpwnam("nobody")
     request.addfinalizer(lambda: shutil.rmtree(folder))
